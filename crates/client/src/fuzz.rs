@@ -1,4 +1,5 @@
-//! What the `client` target in `fuzz/` has the client do, while a server lies to it.
+//! The tasks that the `client` target in `fuzz/` gives the client, while the server's replies are
+//! corrupted.
 
 use std::time::Duration;
 

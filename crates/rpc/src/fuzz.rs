@@ -149,7 +149,7 @@ fn requester([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
     count
 }
 
-/// Our end, and that of a peer that sends `private_data`.
+/// Makes our end of a connection, and the end of a peer that sends `private_data`.
 fn connect(private_data: &[u8; 11]) -> [Connection; 2] {
     Connection::pair(&RdmaRequester::config(), &[], private_data).into()
 }

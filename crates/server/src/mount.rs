@@ -15,11 +15,12 @@ use flitfs_xdr::{List, Message};
 
 use crate::export::{ExportTable, FileId, RequestContext, ServedExport};
 
-/// Who has mounted what. Only DUMP reads it, so it need be neither complete nor lasting.
+/// Serves MOUNT, and remembers who has mounted what. Only DUMP reads that list, so it need be
+/// neither complete nor persistent.
 #[derive(Default)]
 pub(crate) struct MountService(Mutex<MountCounts>);
 
-/// How often each host has each path mounted.
+/// How many times each host has mounted each path.
 type MountCounts = BTreeMap<(IpAddr, Vec<u8>), u32>;
 
 impl MountService {
@@ -113,7 +114,7 @@ fn exports(table: &ExportTable, results: &mut Message) {
     results.put(&List(listed.collect()));
 }
 
-/// MOUNT has fewer statuses than NFS.
+/// Maps an error to one of MOUNT's statuses, which are fewer than those of NFS.
 fn status(error: Error) -> Status {
     match error {
         Error::NotFound | Error::Stale => Status::NOENT,
@@ -124,5 +125,6 @@ fn status(error: Error) -> Status {
     }
 }
 
-/// With the longest paths, DUMP then returns about half a megabyte.
+/// The most mounts that are remembered. With the longest paths, DUMP then returns about half a
+/// megabyte.
 const MOUNTS_MAX: usize = 512;

@@ -1,4 +1,4 @@
-//! Secrets and verifiers.
+//! Random bytes from the operating system, for keys and verifiers.
 
 use std::io;
 

@@ -1,4 +1,8 @@
-//! The programs of the NFS port, and the way from a call to its front end.
+//! The RPC service on the NFS port, which passes each call to the front end of its protocol.
+//!
+//! The RPC server first asks for a call's [`Demand`], to reserve memory for it, and then runs
+//! [`Service::call`]. That fetches the connection's cached [`Admission`], builds a
+//! [`RequestContext`] from it, and calls `v3`, `v4` or `mount`.
 
 use std::fmt::Display;
 use std::future::poll_fn;
@@ -22,7 +26,7 @@ use crate::state::State;
 use crate::v3::{self, V3};
 use crate::v4::{self, V4};
 
-/// NFS and MOUNT.
+/// Serves NFSv3, NFSACL, NFSv4 and MOUNT.
 pub(crate) struct Nfs {
     programs: Vec<Program<Protocol>>,
     access_control: AccessControl,
@@ -36,7 +40,7 @@ pub(crate) struct Nfs {
     next_connection: AtomicU64,
 }
 
-/// What is known of one connection.
+/// What the service remembers about one connection.
 pub(crate) struct ConnectionState {
     id: ConnectionId,
     peer_access: Arc<PeerAccess>,
@@ -83,12 +87,13 @@ impl Nfs {
         self.access_control.table()
     }
 
-    /// Puts other exports in force, on the connections that are open too.
+    /// Puts a new table of exports in force, also for connections that are already open.
     pub(crate) fn replace(&self, table: ExportTable) {
         self.groups.iter().for_each(ManagedGroups::forget);
         self.access_control.replace(table);
     }
 
+    /// Checks that the peer is admitted, and passes the call to its front end.
     async fn serve(
         &self,
         connection: &ConnectionState,
@@ -132,7 +137,8 @@ impl Nfs {
         }
     }
 
-    /// Judges the peer, and waits while a reload is opening the call's export again.
+    /// The slow path of admission: checks the peer afresh if need be, and waits while a reload is
+    /// reopening the call's export.
     async fn await_admission(
         &self,
         connection: &ConnectionState,
@@ -157,7 +163,8 @@ impl Nfs {
         self.with_leases_paused(&peer_access.peer, admitting).await
     }
 
-    /// Runs `work`, which comes before a call can renew its lease. If it waits, so does the lease.
+    /// Runs `work`, which a call must finish before it can renew its lease. While `work` is
+    /// waiting, the leases of the peer's host are kept from expiring.
     async fn with_leases_paused<T>(&self, peer: &Peer, work: impl Future<Output = T>) -> T {
         let (mut work, mut pause) = (pin!(work), None);
         poll_fn(|cx| {
@@ -170,8 +177,8 @@ impl Nfs {
         .await
     }
 
-    /// A NULL call is not logged: health checks send it, and so do clients that only want to know
-    /// what a port serves.
+    /// Logs a refusal, except that of a NULL call: health checks send NULL, and so do clients that
+    /// only want to know what a port serves.
     fn log_refusal(&self, peer: &Peer, procedure: Procedure, why: impl Display) {
         if procedure.number != NULL {
             self.shared.refusals.log(peer.addr.ip(), why);
@@ -194,14 +201,16 @@ impl Service for Nfs {
             .await;
         let rejection = match (admission.denial, peer.transport) {
             (None, _) => None,
-            // A TCP client that is cut off tries again for ever. It is logged once it asks for
-            // something, as it may have hung up already or want no more than the list of exports.
+            // A TCP client that is cut off tries again for ever, so it is kept and its calls are
+            // refused. It is logged only once it makes a call, because it may have hung up already
+            // or want no more than the list of exports.
             (Some(_), Transport::Tcp | Transport::Udp) => Some(self.rejections.add()),
-            // A rejected connection could not be told from that of a host that is not allowed.
+            // This peer is refused only for using RDMA. If its connection were rejected, it could
+            // not tell that from its host not being allowed.
             (Some(denial), Transport::Rdma(_)) if denial.is_for_rdma() => {
                 Some(self.rejections.add())
             }
-            // RDMA has a rejection of its own.
+            // RDMA can reject the connection itself.
             (Some(denial), Transport::Rdma(_)) => {
                 self.shared.refusals.log(peer.addr.ip(), denial);
                 return None;
@@ -302,6 +311,7 @@ impl Service for Nfs {
     }
 }
 
+/// The programs that are served, and the transports of each.
 fn programs(nfs_on_tcp: bool) -> Vec<Program<Protocol>> {
     use flitfs_nfs::{v3, v4};
 
@@ -325,7 +335,8 @@ fn programs(nfs_on_tcp: bool) -> Vec<Program<Protocol>> {
     ]
 }
 
-/// Gives the answers that Linux reports as "access denied" and does not retry.
+/// Refuses a call of a peer that is not admitted, with the answers that Linux reports as "access
+/// denied" and does not retry.
 fn reject(procedure: Procedure, results: &mut Message) -> Result<(), Refusal> {
     if (procedure.program, procedure.number) != (mount::PROGRAM, mount::Mount::NUMBER) {
         return Err(Refusal::Auth(AuthStatus::TOO_WEAK));
@@ -334,5 +345,5 @@ fn reject(procedure: Procedure, results: &mut Message) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// The procedure of every program that does nothing.
+/// The number of the NULL procedure, which every program has.
 const NULL: u32 = 0;

@@ -1,4 +1,4 @@
-//! Notices the exports whose calls do not come back.
+//! Notices and logs the exports whose file system has stopped answering.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
@@ -10,15 +10,17 @@ use tracing::{info, warn};
 use crate::export::Store;
 use crate::metrics::Metrics;
 
-/// Tells which of a server's exports are stalled: a call has waited 5 seconds for their file system.
+/// Tells which of a server's exports are stalled. An export is stalled once a call has waited 5
+/// seconds for its file system.
 #[derive(Default)]
 pub struct Stalls {
     watched: Mutex<Vec<WatchedExport>>,
-    /// The final answer, once the server has shut down.
+    /// The exports that still had calls waiting when the server shut down.
     unanswered: OnceLock<Vec<PathBuf>>,
 }
 
-/// A back end is watched for as long as calls can be on it, even if its export is withdrawn.
+/// An export that is watched. It is watched for as long as calls can be running on its back end,
+/// even after it is withdrawn.
 struct WatchedExport {
     path: PathBuf,
     store: Weak<Store>,
@@ -33,7 +35,8 @@ impl Stalls {
         unanswered.unwrap_or_else(|| self.paths_of(|it| it.is_stalled))
     }
 
-    /// Takes a last look, when the server has given up on the calls that still run.
+    /// Records which exports still have calls waiting, when a server that is stopping gives up on
+    /// them.
     pub(crate) fn note_unanswered(&self) {
         self.unanswered
             .get_or_init(|| self.paths_of(|it| it.has_waited(UNANSWERED_AFTER)));
@@ -53,6 +56,7 @@ impl Stalls {
         });
     }
 
+    /// Samples every export once a second, and never returns.
     pub(crate) async fn run(self: Arc<Self>, metrics: Option<Arc<Metrics>>) {
         loop {
             tokio::time::sleep(INTERVAL).await;
@@ -65,7 +69,7 @@ impl Stalls {
 }
 
 impl WatchedExport {
-    /// Logs any change, and returns whether the back end is still there.
+    /// Logs when the export stalls or recovers, and returns whether its back end still exists.
     fn update(&mut self) -> bool {
         let (is_stalled, path) = (self.has_waited(STALLED_AFTER), &self.path);
         if is_stalled && !self.is_stalled {
@@ -85,5 +89,6 @@ impl WatchedExport {
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const STALLED_AFTER: Duration = Duration::from_secs(5);
-/// Less than a server that stops waits for a call, even as [`Store::stall`] rounds it down.
+/// How long a call must have waited to count as unanswered at shutdown. A server that stops waits
+/// longer than this for a call, even after [`Store::stall`] has rounded the wait down.
 const UNANSWERED_AFTER: Duration = Duration::from_secs(2);

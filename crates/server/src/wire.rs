@@ -7,7 +7,7 @@ use flitfs_nfs::v3;
 /// The longest directory listing in one reply, whatever a client asks for.
 pub(crate) const LISTING_BYTES_MAX: u32 = 128 * 1024;
 
-/// The bits of ACCESS that `may` amounts to.
+/// Converts `may` to the bits of an ACCESS reply, which differ for directories.
 pub(crate) fn rights(file_type: fs::FileType, may: fs::Access) -> u32 {
     let when = |granted, rights| if granted { rights } else { 0 };
     let write = v3::Access::MODIFY | v3::Access::EXTEND;

@@ -94,7 +94,7 @@ fn connect(script: &mut Script<'_>) -> Option<[End; 2]> {
     }))
 }
 
-/// Does for one stream what a connection does.
+/// Drives one stream, as a connection would.
 struct End {
     stream: Stream,
     deframer: Deframer,

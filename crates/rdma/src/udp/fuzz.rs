@@ -152,11 +152,11 @@ impl Pair {
     }
 }
 
-/// Does for one connection what an endpoint does, and accepts at once.
+/// Drives one connection as an endpoint would, and accepts it at once.
 struct End {
     connection: UdpConnection,
     framing: Framing,
-    /// On their way to the peer.
+    /// The packets that are on their way to the peer.
     sent: VecDeque<Packet<Bytes>>,
     last_delivered: Option<Packet<Bytes>>,
     keys: VecDeque<Key>,

@@ -1,9 +1,10 @@
-//! Which calls share memory, credits and slots, and are put off together when they stall.
+//! Groups calls into accounts. The calls of one account share memory, credits and slots, and are
+//! told to retry together when their volume stalls.
 
 use super::ExportTable;
 use super::handle::{self, ExportTag};
 
-/// One volume of one export.
+/// The account of the calls on one volume of one export.
 #[derive(Clone, Copy)]
 pub(crate) struct Account {
     pub(crate) export: ExportTag,
@@ -12,8 +13,10 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    /// That of the file which `handle` claims to be of. Each account has a share of the memory, so
-    /// only a handle that we gave out can name another volume than the top directory's.
+    /// The account of the file that `handle` names.
+    ///
+    /// Each account gets a share of the memory, so a client must not be able to invent accounts. A
+    /// handle that fails its MAC check is therefore charged to the volume of the top directory.
     pub(crate) fn of(handle: &[u8], table: &ExportTable) -> Self {
         let export = handle::tag_of(handle);
         let file = table.position(export).zip(handle::id_of(handle));
@@ -24,6 +27,7 @@ impl Account {
         Self { export, bucket }
     }
 
+    /// Whether the volume has stopped finishing calls.
     pub(crate) fn is_stuck(self, table: &ExportTable) -> bool {
         let is_stuck = |position: usize| table.exports[position].store.fs.is_stuck(self.bucket);
         table.position(self.export).is_some_and(is_stuck)

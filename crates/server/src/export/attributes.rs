@@ -1,4 +1,4 @@
-//! Reading and changing what is known of a file.
+//! Reading and changing a file's attributes and POSIX ACLs.
 
 use flitfs_fs::{
     Access, AclKind, Attributes, Error, FileType, Limits, PosixAcl, Result, SetAttributes, SetTime,
@@ -9,7 +9,7 @@ use super::{FileId, OFFSET_MAX, Object, RequestContext, permission, pseudo};
 use crate::policy::NO_ID;
 
 impl RequestContext<'_> {
-    /// The attributes as they are now.
+    /// Reads the attributes afresh, unlike [`Object::attributes`].
     pub(crate) async fn attributes(&self, object: &Object) -> Result<Attributes> {
         if !object.is_real() {
             return Ok(object.attributes);
@@ -25,14 +25,15 @@ impl RequestContext<'_> {
             .await
     }
 
-    /// A number that the file with these attributes will not have again once it has changed.
+    /// NFSv4's change attribute for the file that has `attributes`. The back end's own value is
+    /// used if it has one.
     pub(crate) fn change_attribute(&self, id: &FileId, attributes: &Attributes) -> u64 {
         let (change_attributes, key) = (&self.shared.change_attributes, self.change_key(id));
         let from_ctime = || change_attributes.get(key, attributes.ctime, Timestamp::now());
         attributes.change.unwrap_or_else(from_ctime)
     }
 
-    /// What a client should let the caller open `object` for.
+    /// The answer to ACCESS: what a client should let the caller open `object` for.
     pub(crate) async fn access(&self, object: &Object) -> Result<Access> {
         if !object.is_real() {
             return Ok(pseudo::ACCESS);
@@ -67,8 +68,10 @@ impl RequestContext<'_> {
             .await
     }
 
-    /// An empty `acl` removes the file's. An access ACL that says no more than a mode is set as a
-    /// mode where it replaces none, which works on every file system.
+    /// Sets an ACL of `object`, or removes it if `acl` is empty.
+    ///
+    /// If the file has no access ACL and the new one is equivalent to a mode, the mode is set
+    /// instead. That works on every file system.
     pub(crate) async fn set_posix_acl(
         &self,
         object: &Object,
@@ -78,8 +81,8 @@ impl RequestContext<'_> {
         let context = self.file_context(object)?;
         context.ensure_writable()?;
         let (file, present) = (&object.attributes, self.posix_acl(object, kind).await?);
-        // Linux's client sets the inherited ACL on each new file. Doing that would cost a flush,
-        // and clear the set-group-ID bit if the caller is not in the file's group.
+        // Linux's client sets the inherited ACL on each new file. Setting it again would cost a
+        // flush, and clear the set-group-ID bit if the caller is not in the file's group.
         if *acl == present {
             return Ok(());
         }
@@ -153,7 +156,8 @@ impl RequestContext<'_> {
     }
 }
 
-/// Keeps from the back end the values that a system call would take to mean something else.
+/// Rejects or drops the values to which a system call would give a special meaning, such as a uid
+/// of -1.
 pub(super) fn validate(changes: SetAttributes) -> Result<SetAttributes> {
     if changes.size.is_some_and(|size| size > OFFSET_MAX) {
         return Err(Error::TooLarge);

@@ -1,4 +1,9 @@
-//! Any [`FileSystem`], behind one type, so that a server can have several kinds.
+//! Erases the type of a [`FileSystem`], so that one server can export several kinds.
+//!
+//! `FileSystem` has an associated node type and returns unboxed futures, so it cannot be a trait
+//! object. The `methods!` table at the end of this file generates a trait that can, [`Erased`], and
+//! the matching methods of [`Backend`]. Those also track each call that has to wait, so that a
+//! stalled volume is noticed.
 
 use std::any::Any;
 use std::fs::File;
@@ -16,17 +21,18 @@ use flitfs_runtime::pin_in_place;
 
 use super::wait_tracker::{TrackedCall, WaitTracker};
 
-/// Has the methods of [`FileSystem`]. None of them does anything before its future is polled.
+/// A [`FileSystem`] of any type, with the same methods. None of them does anything before its
+/// future is polled.
 #[derive(Clone)]
 pub(crate) struct Backend {
     fs: Arc<dyn Erased>,
     volume_of: fn(&FileId) -> u64,
     top_volume: u64,
-    /// For each [bucket](Self::bucket).
+    /// One tracker for each [bucket](Self::bucket).
     trackers: Arc<[WaitTracker]>,
 }
 
-/// A [`FileSystem::Node`]. Only the back end that made it takes it.
+/// A [`FileSystem::Node`] of any type. It must be passed only to the back end that made it.
 pub(crate) struct Node {
     inner: Box<dyn Any + Send + Sync>,
     volume: u64,
@@ -42,7 +48,8 @@ impl Backend {
         }
     }
 
-    /// The same file system, for work whose waits are no [stall](Self::stall) of any call.
+    /// The same file system for the server's own work, whose waits must not count as a
+    /// [stall](Self::stall).
     pub(super) fn untracked(&self) -> Self {
         Self {
             trackers: new_trackers(),
@@ -50,7 +57,8 @@ impl Backend {
         }
     }
 
-    /// For at least how long a call has been waiting, if any has since before the last look.
+    /// A lower bound on the longest wait of any call, or `None` if no call has been waiting since
+    /// the previous sample.
     pub(crate) fn stall(&self) -> Option<Duration> {
         self.trackers
             .iter()
@@ -58,8 +66,9 @@ impl Backend {
             .max()
     }
 
-    /// The hash bucket of the [volume](FileSystem::volume) that `file` is on. The top directory's has
-    /// one to itself. There are few, so that neither mounts nor made-up ids take up memory.
+    /// The hash bucket of the [volume](FileSystem::volume) that `file` is on. The top directory's
+    /// volume has bucket 0 to itself. The number of buckets is fixed, so that neither mounts nor
+    /// forged ids take up memory.
     pub(super) fn bucket(&self, file: &impl OnVolume) -> u8 {
         let volume = file.volume(self);
         if volume == self.top_volume {
@@ -74,7 +83,7 @@ impl Backend {
         self.trackers[usize::from(bucket)].is_stuck()
     }
 
-    /// Counts a call on an open file or a lock holder among those that may wait.
+    /// Wraps `call`, so that any wait counts against the volume of `file`.
     pub(super) fn track<'a, T>(
         &'a self,
         file: &impl OnVolume,
@@ -100,7 +109,7 @@ fn new_trackers() -> Arc<[WaitTracker]> {
     (0..BUCKETS).map(|_| WaitTracker::default()).collect()
 }
 
-/// What a call names its file by.
+/// An argument that names a file, and so tells which volume a call is on.
 pub(super) trait OnVolume {
     fn volume(&self, fs: &Backend) -> u64;
 }
@@ -124,6 +133,7 @@ impl OnVolume for (&Node, u64) {
 }
 
 impl Node {
+    /// The node as the file system `F` knows it.
     fn of<F: FileSystem>(&self) -> &F::Node {
         self.inner
             .downcast_ref()
@@ -139,6 +149,7 @@ fn erase<N: Any + Send + Sync>(
     (Node { inner, volume }, attributes)
 }
 
+/// An open file that resolves to a [`Node`] instead of its back end's own node type.
 struct ErasedOpen<N> {
     inner: Box<dyn OpenFile<N>>,
     volume: u64,
@@ -171,9 +182,12 @@ macro_rules! first {
     };
 }
 
-/// Takes each asynchronous method: its parameters after the context, its result, and after `=` the
-/// arguments that the file system `F` gets and what is done to its result. Makes of it a method of
-/// [`Backend`] and of [`Erased`].
+/// Generates a method of [`Backend`] and of [`Erased`] for each asynchronous method of
+/// [`FileSystem`].
+///
+/// A row gives the parameters that follow the context, and the result. After `=` come the arguments
+/// to pass to the file system `F`, and optionally a conversion of its result. The first parameter
+/// decides which volume the call is tracked on.
 macro_rules! methods {
     ($(
         $name:ident($($parameter:ident: $type:ty),*) -> $result:ty

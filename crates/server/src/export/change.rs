@@ -1,12 +1,14 @@
 //! Tells whether a change to a file was the only one between two readings of its attributes.
 //!
-//! A client that is given the attributes from before and after its change keeps its cache, so any
-//! other change in between would stay hidden from it. We cannot lock a file as the kernel does;
-//! instead we notice when we might be wrong, and then leave the earlier attributes out.
+//! NFSv3's weak cache consistency data and NFSv4's `change_info4` give a client the attributes from
+//! before and after its change. The client then keeps its cache, so any other change in between
+//! would stay hidden from it. We cannot lock a file as the kernel does. Instead we notice when
+//! another change may have overlapped, and then do not report the pair as atomic.
 //!
 //! - Other calls announce their changes here, on a counter that the file shares with few others.
-//! - Local processes announce nothing, but they move ctime. If that is within a clock tick of our
-//!   start, any such change was as close to ours as those that ctime cannot tell apart anyway.
+//! - Local processes announce nothing, but they move ctime. If ctime is within a clock tick of the
+//!   start of our change, any local change was so close to ours that ctime could not have told the
+//!   two apart anyway.
 
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -14,18 +16,20 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use flitfs_fs::Timestamp;
 use foldhash::fast::FixedState;
 
-/// The changes under way in an export.
+/// Counts the changes to files, in a fixed number of hash buckets.
 pub(super) struct ChangeTracker {
-    /// Each holds how many changes ever began, above how many are running.
+    /// The high 32 bits of a counter say how many changes ever began, and the low 32 bits how many
+    /// are running.
     counters: Box<[AtomicU64]>,
-    /// Replies show which files share a counter, so a simulated run could not repeat otherwise.
+    /// The seed is fixed so that a simulated run repeats exactly: replies depend on which files
+    /// share a counter.
     hasher: FixedState,
 }
 
 /// A change that is under way until this is dropped.
 pub(crate) struct Change<'a> {
     counter: &'a AtomicU64,
-    /// The counter just before this change began.
+    /// The value of the counter just before this change began.
     counter_before: u64,
     began: Timestamp,
 }
@@ -75,7 +79,7 @@ pub(super) fn nanoseconds(time: Timestamp) -> i128 {
 const COUNTERS: usize = 1024;
 const BEGUN: u64 = 1 << 32;
 const RUNNING: u64 = 1;
-/// The longest tick that Linux can be built with.
+/// The longest clock tick that Linux can be built with.
 const TICK_NANOSECONDS: i128 = 10_000_000;
 
 #[cfg(test)]

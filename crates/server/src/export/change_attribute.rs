@@ -1,19 +1,20 @@
 //! The change attribute (RFC 8881 §5.8.1.4): a number that a file never has again once it changes.
 //!
-//! ctime will not do, as it stands still for a clock tick. But once a ctime is some seconds old, no
-//! later change can share it. So:
+//! ctime alone will not do, because it stands still for a clock tick. But once a ctime is some
+//! seconds old, no later change can share it. So:
 //!
 //! - A file whose ctime is old has an even number, made from that ctime alone.
-//! - A file that we changed, or whose ctime is recent, draws an odd number that was never used
-//!   before, and keeps it until we change it again or its ctime moves.
+//! - A file that we changed, or whose ctime is recent, is allocated an odd number that was never
+//!   used before. It keeps that number until we change it again or its ctime moves.
 //! - A local process that has just written may write again within the tick, and leave no trace. So
-//!   a number that was drawn during the tick of a local change is provisional: it is replaced once,
-//!   when the tick is over. That is not done for our own changes, or each client would lose its
-//!   cache of all that it wrote.
+//!   a number that was allocated during the tick of a local change is provisional: it is replaced
+//!   once, when the tick is over. Our own changes get no provisional number, or each client would
+//!   lose its cache of all that it wrote.
 //!
 //! Odd numbers are remembered in a table of fixed size. Forgetting one, through eviction or a
-//! restart, costs clients their cache of that file, but never brings back a number that stood for
-//! other contents: the even one was not given out while the file could still change within its tick.
+//! restart, costs clients their cache of that file. But it never brings back a number that stood
+//! for other contents, because the even number is never given out while the file can still change
+//! within its tick.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash};
@@ -25,14 +26,16 @@ use foldhash::fast::RandomState;
 
 use super::change::nanoseconds;
 
+/// Computes change attributes, and remembers the odd ones.
 pub(super) struct ChangeAttributes {
     shards: [Mutex<Shard>; SHARDS],
     hasher: RandomState,
-    /// The time that the latest odd number was made from.
+    /// What the next odd number is made from: a count that is kept at or above the time in
+    /// nanoseconds.
     next_odd: AtomicU64,
 }
 
-/// Keyed by the hash of an id. When `recent` is full it takes the place of `older`.
+/// Records, keyed by the hash of a file's id. When `recent` is full, it replaces `older`.
 #[derive(Default)]
 struct Shard {
     recent: HashMap<u64, Record, RandomState>,
@@ -41,7 +44,7 @@ struct Shard {
 
 #[derive(Clone, Copy)]
 enum Record {
-    /// We changed the file, and nobody has asked since.
+    /// We changed the file at this time, and nobody has asked for its change attribute since.
     Changed { at: u64 },
     Allocated {
         ctime: u64,
@@ -68,6 +71,7 @@ impl ChangeAttributes {
 
     /// The change attribute of a file that has `ctime`, when the time is `now`.
     pub(super) fn get(&self, id: impl Hash, ctime: Timestamp, now: Timestamp) -> u64 {
+        // A ctime without a fraction may come from a file system that keeps only whole seconds.
         let tick = match ctime.nanoseconds {
             0 => SETTLING_NANOSECONDS,
             _ => TICK_NANOSECONDS,
@@ -103,7 +107,8 @@ impl ChangeAttributes {
         number
     }
 
-    /// Made from the clock, so that no earlier run of the server has used it either.
+    /// Allocates an odd number. It is made from the clock, so that no earlier run of the server has
+    /// used it either.
     fn allocate(&self, now: u64) -> u64 {
         self.next_odd.fetch_max(now, Relaxed);
         self.next_odd.fetch_add(1, Relaxed) << 1 | 1
@@ -127,7 +132,8 @@ impl Shard {
 
 const SHARDS: usize = 16;
 const SHARD_FILES: usize = 3500;
-/// More than the coarsest ctime, which is FAT's two seconds.
+/// The age at which a ctime counts as old. It exceeds the coarsest granularity of ctime, which is
+/// FAT's two seconds.
 const SETTLING_NANOSECONDS: i128 = 3_000_000_000;
 /// How long a ctime with a fraction of a second may stand still: ten of Linux's longest ticks, as
 /// the kernel's clock can fall behind on a busy host.

@@ -1,4 +1,8 @@
-//! A caller inside one export: who they count as there, and what its rules allow them.
+//! A request's context within one export, and on one file.
+//!
+//! A [`RequestContext`] knows only what the caller claims. An [`ExportContext`] adds one export:
+//! its back end, its options for this client, and who the caller is after squashing. A
+//! [`FileContext`] adds one resolved file, on which it runs the permission checks.
 
 use std::ops::Deref;
 
@@ -12,22 +16,25 @@ use super::{
 };
 use crate::policy::{Identity, Options};
 
+/// A request within one export.
 pub(super) struct ExportContext<'a> {
     pub(super) request: &'a RequestContext<'a>,
+    /// The export's position in the table.
     pub(super) position: usize,
     pub(super) export: &'a ServedExport,
     pub(super) fs: &'a Backend,
-    /// The export's own options, which say what belongs to it and under which fsid.
+    /// The export's own options, which say what belongs to it and which fsid it has.
     pub(super) own_options: &'a Options,
-    /// The options that say what is allowed.
+    /// The options of the governing export, which say what is allowed. They differ from
+    /// `own_options` only on a mount that is an export itself.
     pub(super) options: &'a Options,
     identity: Identity<'a>,
 }
 
-/// Turns a back end's fsids into those that clients are told.
+/// Translates a back end's fsids into those that clients see.
 pub(super) struct FsidMap<'a> {
     store: &'a Store,
-    /// The fsid of the export's top file system, and the one that `fsid=` gives it.
+    /// The back end's fsid of the export's top file system, and the one that `fsid=` gives it.
     fsid_override: Option<(u64, u64)>,
 }
 
@@ -41,7 +48,7 @@ impl FsidMap<'_> {
     }
 }
 
-/// A visit to one file.
+/// A request on one file of a back end.
 pub(super) struct FileContext<'a> {
     export_context: ExportContext<'a>,
     pub(super) file: &'a Object,
@@ -49,7 +56,8 @@ pub(super) struct FileContext<'a> {
 }
 
 impl RequestContext<'_> {
-    /// A directory that the server makes up fails with [`Error::ReadOnly`].
+    /// The context for a call on `file`. A synthetic directory has no back end, so it fails with
+    /// [`Error::ReadOnly`].
     pub(super) fn file_context<'a>(&'a self, file: &'a Object) -> Result<FileContext<'a>> {
         let ObjectKind::Real {
             ref node,
@@ -67,7 +75,7 @@ impl RequestContext<'_> {
         })
     }
 
-    /// For a call on two files, which must be in one export.
+    /// The contexts for a call on two files, which must be in the same export.
     pub(super) fn file_contexts<'a>(
         &'a self,
         files: [&'a Object; 2],
@@ -78,12 +86,14 @@ impl RequestContext<'_> {
         }
     }
 
+    /// The context for the export through which `id` was reached.
     pub(super) fn export_context_of(&self, id: &FileId) -> Result<ExportContext<'_>> {
         let position = self.view.table.position(id.export).ok_or(Error::Stale)?;
         self.export_context(position, position)
     }
 
-    /// Enters the export at `position`, under the rules of that at `governing_export`.
+    /// The context for the export at `position`, with the permissions that the export at
+    /// `governing_export` gives.
     pub(super) fn export_context(
         &self,
         position: usize,
@@ -104,7 +114,8 @@ impl RequestContext<'_> {
         })
     }
 
-    /// The caller's terms for an export, or the error that Linux nfsd refuses it with.
+    /// The caller's options for the export at `position`. If the caller may not use that export,
+    /// this logs why and returns the error that Linux nfsd would.
     pub(super) fn checked_options(&self, position: usize) -> Result<&Options> {
         let refuse = |why: &str, error| {
             let path = &self.view.table.exports[position].paths[0];
@@ -138,24 +149,29 @@ impl RequestContext<'_> {
 }
 
 impl ExportContext<'_> {
+    /// Who the caller is in this export, after any squashing.
     pub(super) fn caller(&self) -> Caller<'_> {
         self.identity.caller()
     }
 
+    /// The back end's context for acting with the caller's identity.
     pub(super) fn as_caller(&self) -> Context<'_> {
         Context::new(self.caller()).with_resources(&self.request.resources)
     }
 
-    /// For what the server looks up on its own behalf, whatever the caller may do.
+    /// The back end's context for what the server looks up on its own behalf, whatever the caller
+    /// may do.
     pub(super) fn as_server(&self) -> Context<'_> {
         Context::new(Caller::ROOT).with_resources(&self.request.resources)
     }
 
+    /// The id of the back end's `file` as it is reached through this export.
     pub(super) fn id(&self, file: fs::FileId) -> FileId {
         let export = self.export.tag();
         FileId { export, file }
     }
 
+    /// Translates one of the back end's entries into what clients see.
     pub(super) async fn map_entry(&self, found: fs::Entry) -> Result<Entry> {
         Ok(Entry {
             id: self.id(found.id),
@@ -163,7 +179,7 @@ impl ExportContext<'_> {
         })
     }
 
-    /// Attributes as clients are told them.
+    /// Translates the back end's attributes into those that clients see. Only the fsid differs.
     pub(super) async fn map_attributes(&self, attributes: Attributes) -> Result<Attributes> {
         Ok(self.fsid_map().await?.apply(attributes))
     }
@@ -204,7 +220,8 @@ impl ExportContext<'_> {
         Ok(check(&caller, file))
     }
 
-    /// Passes a verdict on, and explains the one that surprises people: root being denied.
+    /// Returns the `outcome` of a permission check, and logs the one denial that surprises people:
+    /// that of a squashed root.
     pub(super) fn explain_denial<T>(&self, outcome: Result<T>) -> Result<T> {
         if outcome.is_err() && self.identity.is_demoted_root {
             let uid = self.caller().uid;
@@ -216,7 +233,8 @@ impl ExportContext<'_> {
         outcome
     }
 
-    /// Names the export, unless it is `/`, as a directory that is served alone is.
+    /// Logs a refusal and the advice on it. The line names the export, unless its path is `/`, as
+    /// it is for a directory that is served alone.
     pub(super) fn log_refusal(&self, why: impl std::fmt::Display, advice: &str) {
         let (request, path) = (self.request, &self.export.paths[0]);
         if self.export.paths[0].parent().is_some() {
@@ -228,7 +246,7 @@ impl ExportContext<'_> {
 }
 
 impl FileContext<'_> {
-    /// Runs one of the checks of [`permission`] on the file.
+    /// Runs one of the checks of [`permission`] on the file, and fails if it denies the call.
     pub(super) async fn check<T>(
         &self,
         check: impl FnOnce(&Caller, &Attributes) -> Result<T>,
@@ -236,7 +254,8 @@ impl FileContext<'_> {
         self.explain_denial(self.evaluate(check).await?)
     }
 
-    /// The same for a question, to which no is no refusal.
+    /// Like [`Self::check`], but for a question such as ACCESS: a denial is an answer, so it is
+    /// returned and not logged.
     pub(super) async fn evaluate<T>(
         &self,
         check: impl FnOnce(&Caller, &Attributes) -> T,

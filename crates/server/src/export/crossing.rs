@@ -17,7 +17,7 @@ use super::tree::ExportTree;
 use super::{Entry, FileId, Node, Object, Protocol, RequestContext};
 
 impl RequestContext<'_> {
-    /// The top of NFSv4's name space.
+    /// The root of NFSv4's name space, which PUTROOTFH selects.
     pub(crate) async fn root(&self) -> Result<Object> {
         let top = self.v4_root_path().inspect_err(|_| {
             self.log_refusal("NFSv4 starts at the export with fsid=0, and that host has none");
@@ -26,11 +26,12 @@ impl RequestContext<'_> {
             .await
     }
 
-    /// The fileid of the directory that a mount covers, or else the file's own.
+    /// The `mounted_on_fileid` attribute: the fileid of the directory that a mount covers, or else
+    /// the file's own.
     ///
-    /// The tops of file systems often share one fileid, which `find` would take for a loop. Only a
-    /// search of the parent could tell the true number, and clients need no more than one that is
-    /// steady and its own.
+    /// The top directories of file systems often share one fileid, which `find` would take for a
+    /// loop. Only a search of the parent could find the covered directory's true number. Clients
+    /// need only a number that is stable and distinct, so they get a synthetic one.
     pub(crate) async fn mounted_on_fileid(&self, id: &FileId, file: &Attributes) -> Result<u64> {
         let position = self.view.table.position(id.export);
         let Some(position) = position.filter(|_| file.file_type == FileType::Directory) else {
@@ -57,7 +58,8 @@ impl RequestContext<'_> {
         })
     }
 
-    /// What NFSv4 has above `path`, which is an export or a pseudo directory. NFSv3 has nothing.
+    /// The parent of `path` in NFSv4's name space, where `path` is an export or a pseudo directory.
+    /// Returns `None` for the root of that name space, and always for NFSv3.
     pub(super) fn v4_parent<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, Result<Option<Entry>>> {
         Box::pin(async move {
             let top = self.v4_root_path().ok();
@@ -74,18 +76,21 @@ impl RequestContext<'_> {
         })
     }
 
+    /// The top directory of the export at `position`.
     pub(super) async fn export_root(&self, position: usize) -> Result<Object> {
         let context = self.export_context(position, position)?;
         self.resolve(context.id(context.fs.root())).await
     }
 
-    /// Once any export has `fsid=0`, there is no pseudo file system above it.
+    /// The path at which NFSv4's name space starts for this client. Once any export has `fsid=0`,
+    /// there is no pseudo file system above it, and a client without such an export has no root.
     fn v4_root_path(&self) -> Result<&Path> {
         let table = &self.view.table;
         let is_own = |&it: &usize| self.view.options(it).is_some_and(|it| it.fsid == Some(0));
         let served = table.roots.iter().copied().find(is_own);
         let served = served.map(|position| &table.exports[position].paths[0]);
-        // The exports inside a root that is left out keep their paths.
+        // A root that is excluded for the client is still where its name space starts, so that the
+        // exports inside keep their paths.
         let left_out = || Some(&self.view.exclusions().find(|it| it.is_root)?.path);
         match served.or_else(left_out) {
             Some(path) => Ok(path),
@@ -96,8 +101,8 @@ impl RequestContext<'_> {
 }
 
 impl FileContext<'_> {
-    /// What the client gets for `name` in this directory. That is looked up with `cx`, unless a
-    /// listing has `found` it already.
+    /// Looks `name` up in this directory with `cx`, and applies the rules for exclusions and
+    /// mounts. `found` is the back end's answer, if a listing has supplied it already.
     pub(super) async fn child(
         &self,
         cx: &Context<'_>,
@@ -123,13 +128,13 @@ impl FileContext<'_> {
         Box::pin(self.cross(name, entry.id)).await
     }
 
-    /// The number in the tree of this directory, if it leads to another export.
+    /// This directory's number in the export tree, if it lies on the path to an inner export.
     pub(super) fn tree_number(&self) -> Option<u64> {
         let ancestors = &self.request.view.table.inner_exports[self.position].ancestors;
         ancestors.get(&self.file.id.file).copied()
     }
 
-    /// What the client gets for `name`, which is the file `id` on another file system.
+    /// Decides what a lookup of `name` returns when it finds the file `id` on another file system.
     async fn cross(&self, name: Name<'_>, id: FileId) -> Result<Entry> {
         let (request, table) = (self.request, &self.request.view.table);
         let crosses = self.own_options.crosses_mounts;
@@ -149,7 +154,7 @@ impl FileContext<'_> {
             }
         }
         match self.make_object(id, found, Access::default()).await {
-            // A single file is mounted there.
+            // A single file is mounted there, and an empty directory cannot stand in for it.
             Err(Error::Stale) => Err(Error::AccessDenied),
             object => Ok(object?.entry()),
         }
@@ -157,7 +162,8 @@ impl FileContext<'_> {
 }
 
 impl ExportContext<'_> {
-    /// Makes an object of a node of this export's back end, as far as the export reaches.
+    /// Makes an [`Object`] of a node that the back end has resolved. It finds the governing export,
+    /// hides a mount that is not exported, and applies exclusions and `subtree_check`.
     pub(super) async fn make_object(
         &self,
         id: FileId,
@@ -170,7 +176,8 @@ impl ExportContext<'_> {
             _ if !self.own_options.crosses_mounts => {
                 return Box::pin(self.covered_dir(id, &node, &attributes)).await;
             }
-            // The handle is from before that mount became an export.
+            // If the mount is an export of the client's, then the handle dates from before it
+            // became one, and that export's options govern it now.
             mount => (view.table.inner_exports[export].mounts.get(&mount).copied())
                 .filter(|&inner| view.options(inner).is_some())
                 .unwrap_or(export),
@@ -197,7 +204,8 @@ impl ExportContext<'_> {
         Ok(object)
     }
 
-    /// Stands in for the top of a mount that is not exported. Nothing further inside exists.
+    /// The empty directory that stands in for the top of a mount that is not exported. Every other
+    /// file on that mount is stale.
     async fn covered_dir(&self, id: FileId, node: &Node, hidden: &Attributes) -> Result<Object> {
         if hidden.file_type != FileType::Directory {
             return Err(Error::Stale);
@@ -224,7 +232,8 @@ impl ExportContext<'_> {
     }
 }
 
-/// A fileid within 32 bits, for programs that hold no more, and above most real numbers.
+/// Makes up a fileid. It fits in 32 bits, for programs that can hold no more, and lies above most
+/// real fileids.
 fn synthetic_fileid(seed: u64) -> u64 {
     u64::from(seed as u32 | 1 << 31)
 }

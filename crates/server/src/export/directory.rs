@@ -35,7 +35,8 @@ impl RequestContext<'_> {
         }
     }
 
-    /// Like [`Self::lookup`], for an entry of a listing of `dir`, which may have the answer.
+    /// Like [`Self::lookup`], for an entry of a listing of `dir`. If the entry already carries the
+    /// file's id and attributes, the back end is not asked again.
     pub(crate) async fn lookup_listed(&self, dir: &Object, entry: &DirEntry<'_>) -> Result<Entry> {
         match self.searchable(dir).await? {
             Some(context) => {
@@ -47,7 +48,7 @@ impl RequestContext<'_> {
         }
     }
 
-    /// Checks that the caller may look names up in `dir`. `None` if the server makes it up.
+    /// Checks that the caller may look names up in `dir`. Returns `None` for a synthetic directory.
     async fn searchable<'a>(&'a self, dir: &'a Object) -> Result<Option<FileContext<'a>>> {
         if !dir.is_real() {
             return Ok(None);
@@ -57,7 +58,7 @@ impl RequestContext<'_> {
         Ok(Some(context))
     }
 
-    /// Checks that the caller may list `dir`, and tells whether they may also look its names up.
+    /// Checks that the caller may list `dir`, and returns whether they may also look its names up.
     pub(crate) async fn open_directory(&self, dir: &Object) -> Result<bool> {
         dir.ensure_directory()?;
         if !dir.is_real() {
@@ -107,7 +108,8 @@ impl RequestContext<'_> {
         let attributes = context.initial_attributes(new, attributes)?;
         let name = new_name(name)?;
         context.ensure_may_add(name).await?;
-        // This may have to ask the back end, which must not fail the call once the file is made.
+        // Getting the map may need the back end and so may fail. That must not happen once the file
+        // has been created.
         let fsids = context.fsid_map().await?;
         let made = self
             .apply_change(
@@ -195,7 +197,7 @@ impl RequestContext<'_> {
 
 /// The checks on a directory that is to change.
 impl FileContext<'_> {
-    /// Finds what is called `name`, if anything is, and checks that the caller may take it out.
+    /// Looks `name` up, and checks that the caller may remove or replace the file, if there is one.
     async fn removable<'n>(&self, name: &'n [u8]) -> Result<(Name<'n>, Option<Entry>)> {
         self.ensure_may_change().await?;
         let name = Name::new(name).map_err(bad_name)?;
@@ -262,7 +264,7 @@ fn new_name(name: &[u8]) -> Result<Name<'_>> {
     })
 }
 
-/// RFC 1813 §3.2.
+/// The error for a name that is not valid (RFC 1813 §3.2).
 fn bad_name(error: NameError) -> Error {
     match error {
         NameError::TooLong => Error::NameTooLong,

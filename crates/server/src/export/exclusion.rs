@@ -1,7 +1,11 @@
-//! Keeps a client from reaching, through an outer export, a directory that is left out for it.
+//! Keeps a client from reaching an excluded directory through an export around it.
+//!
+//! A directory is *excluded* for a client if it was meant to be an export but is left out for that
+//! client, or if the server cannot tell for now which options apply to it.
 //!
 //! The directory's name is still listed, so that a copy of the outer export fails there and does
-//! not take it for deleted. It goes by paths, so it holds for a directory that is yet to be made.
+//! not take it for deleted. Exclusion works by path, so it also holds for a directory that does not
+//! exist yet.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +18,7 @@ use super::subtree::PathTest;
 use super::{Entry, Protocol};
 
 impl FileContext<'_> {
-    /// Refuses a file that lies in such a directory.
+    /// Refuses a file that lies in an excluded directory.
     pub(super) async fn check_not_excluded(&self) -> Result<()> {
         let first = self.excluded().next();
         let Some(first) = first else {
@@ -28,7 +32,8 @@ impl FileContext<'_> {
         Err(self.refuse(self.excluded().find(holds).unwrap_or(first)))
     }
 
-    /// What a lookup of `name` gives if that is such a directory: only a way on to other exports.
+    /// Handles a lookup of `name` if that is an excluded directory, and returns `None` otherwise.
+    /// The lookup is refused, unless NFSv4 must pass through the directory to reach another export.
     pub(super) async fn excluded_child(&self, name: Name<'_>) -> Result<Option<Entry>> {
         let Some(path) = self
             .excluded_at(name, |excluded, child| excluded == child)
@@ -47,8 +52,9 @@ impl FileContext<'_> {
         }
     }
 
-    /// Refuses the directory beneath a `mountpoint` whose disk has just gone. The next table will
-    /// leave it out, but clients look it up again as soon as their handles on the disk go stale.
+    /// Refuses the directory that was covered by a `mountpoint` export whose disk has just been
+    /// unmounted. The next table will exclude it, but clients look it up again as soon as their
+    /// handles on the disk go stale.
     pub(super) async fn ensure_still_mounted(&self, name: Name<'_>, child: &FileId) -> Result<()> {
         let table = &self.request.view.table;
         if let Some(way) = self.tree_number()
@@ -64,7 +70,7 @@ impl FileContext<'_> {
         Ok(())
     }
 
-    /// Refuses to make a file where such a directory belongs.
+    /// Refuses to create a file at the path of an excluded directory.
     pub(super) async fn ensure_may_add(&self, name: Name<'_>) -> Result<()> {
         let excluded = self
             .excluded_at(name, |excluded, child| excluded == child)
@@ -72,7 +78,7 @@ impl FileContext<'_> {
         excluded.map_or(Ok(()), |path| Err(self.refuse(path)))
     }
 
-    /// Refuses to move or replace such a directory, or one above it.
+    /// Refuses to move or replace an excluded directory, or a directory above one.
     pub(super) async fn ensure_may_move(&self, name: Name<'_>) -> Result<()> {
         let excluded = self
             .excluded_at(name, |excluded, child| excluded.starts_with(child))
@@ -99,7 +105,7 @@ impl FileContext<'_> {
 }
 
 impl ExportContext<'_> {
-    /// The directories inside this export that are left out for the client, from its top.
+    /// The client's excluded directories inside this export, as paths relative to its top.
     pub(super) fn excluded(&self) -> impl Iterator<Item = &Path> {
         let view = self.request.view;
         let paths = view.exclusions().map(|it| &*it.path);
@@ -108,6 +114,7 @@ impl ExportContext<'_> {
         inside.filter(|path| !path.as_os_str().is_empty())
     }
 
+    /// Logs why the directory `excluded` is refused, and returns the error for it.
     fn refuse(&self, excluded: &Path) -> Error {
         let path = self.export.paths[0].join(excluded);
         let why = if self.request.view.is_unresolved(&path) {

@@ -5,7 +5,8 @@ use flitfs_fs::{Error, Result, Seek};
 use super::{OFFSET_MAX, Object, RequestContext};
 
 impl RequestContext<'_> {
-    /// Where the next data or hole starts; `None` if there is none, as from the end of the file on.
+    /// Finds where the next data or hole starts. Returns `None` if there is none, as is always so
+    /// at or beyond the end of the file.
     pub(crate) async fn seek(&self, file: &Object, offset: u64, what: Seek) -> Result<Option<u64>> {
         let context = self.readable(file).await?;
         context
@@ -38,8 +39,8 @@ impl RequestContext<'_> {
         .await
     }
 
-    /// Copies up to `len` bytes, or with 0 up to the end, to stable storage. Returns the count and
-    /// the write verifier.
+    /// Copies up to `len` bytes to stable storage. A `len` of 0 means up to the end of the source.
+    /// Returns the count copied and the write verifier.
     pub(crate) async fn copy(
         &self,
         from: &Object,
@@ -65,7 +66,8 @@ impl RequestContext<'_> {
         Ok((count, verifier))
     }
 
-    /// Makes `len` bytes, or with 0 all up to the end, share their storage with the source's.
+    /// Makes `len` bytes of `to` share their storage with `from`. A `len` of 0 means up to the end
+    /// of the source.
     pub(crate) async fn clone_range(
         &self,
         from: &Object,
@@ -117,5 +119,6 @@ fn ensure_extent(offset: u64, len: u64) -> Result<()> {
     }
 }
 
-/// Keeps a call far shorter than a client's timeout. The client asks again for the rest.
+/// The most that one COPY does, which keeps it far shorter than a client's timeout. The client asks
+/// again for the rest.
 const COPY_BYTES_MAX: u64 = 64 << 20;

@@ -11,8 +11,10 @@ use super::{OFFSET_MAX, Object, RequestContext, permission};
 use crate::metrics::Event;
 
 impl RequestContext<'_> {
-    /// Returns up to `count` bytes and whether they are the last. With `takes_files`, cached
-    /// bytes may stay in their file.
+    /// Reads up to `count` bytes, and returns them with whether they reach the end of the file.
+    ///
+    /// With `takes_files`, the transport can use `sendfile`, so data that is in the page cache may
+    /// be returned as a range of the file instead of being copied.
     pub(crate) async fn read(
         &self,
         file: &Object,
@@ -58,7 +60,8 @@ impl RequestContext<'_> {
             .await
     }
 
-    /// Returns the count written, and the verifier that a commit must repeat for them to be safe.
+    /// Returns the count written and the write verifier. The data is safe once a commit has
+    /// returned the same verifier.
     pub(crate) async fn write(
         &self,
         file: &Object,
@@ -70,7 +73,8 @@ impl RequestContext<'_> {
         if offset.saturating_add(data.len() as u64) > OFFSET_MAX {
             return Err(Error::TooLarge);
         }
-        // Taken first: a loss during the write must not pass for one before it.
+        // The verifier is read first. If unstable data is lost during this write, the commit then
+        // returns a different one.
         let verifier = context.write_verifier();
         let stability = match context.options.is_async {
             true => Stability::Unstable,
@@ -81,7 +85,7 @@ impl RequestContext<'_> {
         Ok((self.apply_change(&[file.id], write).await?, verifier))
     }
 
-    /// Returns the verifier of the writes that are now safe.
+    /// Flushes the file, unless the export is `async`, and returns the write verifier.
     pub(crate) async fn commit(&self, file: &Object) -> Result<[u8; 8]> {
         let context = self.writable(file).await?;
         if !context.options.is_async {
@@ -93,7 +97,7 @@ impl RequestContext<'_> {
         Ok(context.write_verifier())
     }
 
-    /// Visits a file whose contents the caller may read.
+    /// Checks that the caller may read the contents of `file`, and returns its context.
     pub(super) async fn readable<'a>(&'a self, file: &'a Object) -> Result<FileContext<'a>> {
         file.ensure_regular()?;
         let context = self.file_context(file)?;
@@ -103,7 +107,7 @@ impl RequestContext<'_> {
         Ok(context)
     }
 
-    /// Visits a file whose contents the caller may change.
+    /// Checks that the caller may change the contents of `file`, and returns its context.
     pub(super) async fn writable<'a>(&'a self, file: &'a Object) -> Result<FileContext<'a>> {
         let context = self.file_context(file)?;
         context.ensure_writable()?;
@@ -116,6 +120,8 @@ impl RequestContext<'_> {
 }
 
 impl FileContext<'_> {
+    /// The write verifier. It changes when the back end is opened again or may have lost unstable
+    /// writes, which tells clients to send their uncommitted data again.
     pub(super) fn write_verifier(&self) -> [u8; 8] {
         let boot = self.export.store.boot;
         boot.wrapping_add(self.fs.write_epoch()).to_be_bytes()

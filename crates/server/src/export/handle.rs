@@ -3,13 +3,14 @@
 //! | Bytes | Field |
 //! |---|---|
 //! | 1 | format version, 1 |
-//! | 4 | export: the start of the MAC of nothing |
+//! | 4 | export tag: the start of the MAC of the empty string |
 //! | up to 47 | the back end's [`FileId`] |
 //! | 12 | the start of the MAC of the fields above |
 //!
 //! The MAC of some bytes is SipHash-2-4 with 128 bits of output, over the length of the export's
 //! root id (one byte), that id, and those bytes. A handle of one export is therefore worthless in
-//! another, even under the same key. Clients keep handles across upgrades: this format never changes.
+//! another, even under the same key. Clients keep handles across upgrades, so this format must
+//! never change.
 
 use std::hash::Hasher;
 
@@ -17,9 +18,9 @@ use flitfs_fs::{Error, FileId};
 use flitfs_nfs::v3::Handle;
 use siphasher::sip128::{Hasher128, SipHasher24};
 
-/// Makes and checks the handles of one export.
+/// Signs and verifies the handles of one export.
 pub(super) struct HandleSigner {
-    /// Keyed, and fed with the root id.
+    /// The state that every MAC starts from: keyed, and already fed with the root id.
     hasher: SipHasher24,
     header: [u8; HEADER_BYTES],
 }
@@ -27,7 +28,7 @@ pub(super) struct HandleSigner {
 /// The field that tells the handles of a server's exports apart.
 pub(super) type ExportTag = u32;
 
-/// Which export `handle` claims to be of.
+/// The export that `handle` names. The MAC is not checked.
 pub(super) fn tag_of(handle: &[u8]) -> ExportTag {
     match *handle {
         [_, a, b, c, d, ..] => ExportTag::from_be_bytes([a, b, c, d]),
@@ -35,7 +36,7 @@ pub(super) fn tag_of(handle: &[u8]) -> ExportTag {
     }
 }
 
-/// Which file `handle` claims to be of.
+/// The file that `handle` names. The MAC is not checked.
 pub(super) fn id_of(handle: &[u8]) -> Option<FileId> {
     let (signed, _mac) = handle.split_last_chunk::<MAC_BYTES>()?;
     FileId::new(signed.get(HEADER_BYTES..)?)
@@ -48,7 +49,7 @@ pub(crate) enum HandleError {
     Malformed,
     #[error("a file handle is of a directory that is not exported, or was made with another key")]
     Foreign,
-    /// Its export is not open to the caller.
+    /// The caller may not use the handle's export, or must try again later.
     #[error(transparent)]
     Refused(Error),
 }

@@ -1,7 +1,8 @@
-//! The part of an export that outlives a reload.
+//! An open back end, which is the part of an export that survives a reload.
 //!
-//! A store lasts until the last table that has it is gone, which may be at the end of a call, on an
-//! event loop. Closing a back end can wait for its disk, so that is left to another thread.
+//! An instance lasts until the last table that refers to it is dropped. That may happen at the end
+//! of a call, on an event loop. Closing a back end can wait for its disk, so it is left to another
+//! thread.
 
 use std::convert::Infallible;
 use std::io;
@@ -22,38 +23,42 @@ use super::handle::HandleSigner;
 use crate::policy::User;
 use crate::random::random;
 
+/// A back end from when it is opened until it is closed, with the signer of its handles.
 pub(crate) struct Store {
     pub(super) fs: Backend,
     pub(super) signer: HandleSigner,
-    /// Differs each time that the back end is opened.
+    /// A random number that differs each time that the back end is opened. The write verifier is
+    /// made from it.
     pub(crate) boot: u64,
     pub(crate) settings: StoreSettings,
     top_fsid: OnceLock<u64>,
-    /// Without them, whoever drops the store closes the back end.
+    /// The threads that close the back end. With `None`, the thread that drops the instance does.
     closers: Option<Workers>,
     closed: Arc<Closed>,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(crate) struct StoreSettings {
+    /// The key that signs handles.
     pub(crate) key: [u8; 16],
+    /// Whether the back end makes a new file belong to the caller, whoever that is.
     pub(crate) acts_as_caller: bool,
-    /// Equal ids name the same file in the stores that have the same number here.
+    /// Two instances that have the same number here use the same id for the same file.
     pub(crate) id_space: u64,
-    /// XORed into each fsid that clients see, as back ends may all call theirs 0.
+    /// XORed into each fsid that clients see, because several back ends may all use fsid 0.
     pub(crate) fsid_mask: u64,
 }
 
-/// Tells when a store's back end has been closed.
+/// Lets a thread wait until an instance's back end has been closed.
 #[derive(Default)]
 pub(crate) struct Closed(Mutex<bool>, Condvar);
 
-/// How a path leads down from the top of an export.
+/// The result of following a relative path down from the top of an export.
 #[derive(Clone, Default, Eq, PartialEq)]
 pub(crate) struct Way {
-    /// The directories in which its names were found, from the top.
+    /// The directories in which the path's components were found, starting with the top.
     pub(super) dirs: Vec<fs::FileId>,
-    /// The [mount](FileSystem::mount) whose top it leads to, if any.
+    /// The [mount](FileSystem::mount) at whose top the path ends, if any.
     pub(super) mount: Option<u64>,
 }
 
@@ -88,7 +93,7 @@ impl Store {
         }
     }
 
-    /// A store that takes the same handles, and tells every caller to try again.
+    /// An instance that accepts the same handles, but tells every caller to try again later.
     pub(super) fn placeholder(&self) -> Self {
         Self::with_boot(self.placeholder_backend(), self.settings, None, self.boot)
     }
@@ -107,7 +112,7 @@ impl Store {
         self.settings.acts_as_caller || uid == 0 || uid == User::current().uid
     }
 
-    /// What clients are told of one of the back end's fsids, unless `fsid=` replaces it.
+    /// The fsid that clients see for the back end's `fsid`, unless `fsid=` replaces it.
     pub(super) fn client_fsid(&self, fsid: u64) -> u64 {
         fsid ^ self.settings.fsid_mask
     }
@@ -121,7 +126,7 @@ impl Store {
         Ok(*self.top_fsid.get_or_init(|| top.fsid))
     }
 
-    /// Follows the relative `path` for as far as it leads.
+    /// Follows the relative `path` for as far as it exists and can be searched.
     pub(crate) async fn find_way(&self, path: &Path) -> Result<Way> {
         let (cx, mut way) = (Context::new(Caller::ROOT), Way::default());
         let fs = self.fs.untracked();
@@ -165,7 +170,7 @@ impl Drop for Store {
 }
 
 impl Closed {
-    /// Whether the back end is closed by `deadline`.
+    /// Waits until the back end is closed, or until `deadline`. Returns whether it is closed.
     pub(crate) fn wait_until(&self, deadline: Instant) -> bool {
         let mut is_closed = self.0.lock();
         let is_open = |is_closed: &mut bool| !*is_closed;
@@ -174,7 +179,8 @@ impl Closed {
     }
 }
 
-/// A back end of which only the top directory's id is left.
+/// Stands in for a back end that is closed. It keeps only the top directory's id, and fails every
+/// call with [`Error::TryLater`].
 struct PlaceholderFs(fs::FileId);
 
 impl FileSystem for PlaceholderFs {

@@ -1,12 +1,18 @@
-//! File systems as clients may see them, whichever version of the protocol they speak.
+//! The exports, and the checks that every call passes whichever protocol version it speaks.
 //!
-//! A front end never touches a [`Backend`]. It goes through a [`RequestContext`], whose methods check
-//! the call against the export's rules and the file's permissions, and then act on the very node
-//! that they checked.
+//! A front end never touches a [`Backend`]. It calls the methods of a [`RequestContext`], which
+//! check the call against the export's options and the file's permissions, and then act on the very
+//! node that they checked. A READ, for example, takes three steps:
 //!
-//! The [`ExportTable`] holds the exports, and a [`ExportView`] is what one connection has of it. A [`FileId`]
-//! says which export its file was reached through, so each file is judged by that export's rules
-//! however many exports one call touches.
+//! 1. [`RequestContext::verify`] checks the handle's MAC (`handle.rs`) and returns a [`FileId`].
+//! 2. [`RequestContext::resolve`] has the back end find that file, and returns an [`Object`].
+//! 3. [`RequestContext::read`] (`file.rs`) checks the caller's permission (`permission.rs`) and
+//!    reads from the back end (`backend.rs`).
+//!
+//! The [`ExportTable`] holds all exports, and an [`ExportView`] says which of them one connection
+//! may use. Both refer to an export by its *position* in the table. A [`FileId`] names the export
+//! through which its file was reached, so each file is checked against the options of its own
+//! export, however many exports one call touches.
 
 mod account;
 mod attributes;
@@ -56,7 +62,7 @@ use crate::metrics::{Event, Metrics};
 use crate::policy::NO_ID;
 use crate::refusals::RefusalLog;
 
-/// What all exports share, and a reload keeps.
+/// The state that all exports share. It survives a reload.
 pub(crate) struct CommonState {
     pub(crate) refusals: RefusalLog,
     pub(crate) metrics: Option<Arc<Metrics>>,
@@ -65,9 +71,9 @@ pub(crate) struct CommonState {
     recalls: Arc<dyn Recalls>,
 }
 
-/// Whoever has promised clients that files will not change without their knowing.
+/// Recalls delegations, which promise a client that a file will not change without its knowing.
 pub(crate) trait Recalls: Send + Sync {
-    /// Asks those clients to let go, and fails with [`Error::TryLater`] until they have.
+    /// Recalls the delegations of `files`, and fails with [`Error::TryLater`] until they are back.
     fn before_change(&self, files: &[FileId]) -> Result<()>;
 }
 
@@ -89,7 +95,9 @@ impl CommonState {
     }
 }
 
-/// One caller at work, for the length of one call.
+/// The context of one call: who makes it, and which exports their connection may use.
+///
+/// Its methods are the file operations that the front ends call. Each is in the file of its kind.
 pub(crate) struct RequestContext<'a> {
     pub(crate) shared: &'a CommonState,
     pub(crate) view: &'a ExportView,
@@ -100,6 +108,7 @@ pub(crate) struct RequestContext<'a> {
     resources: CallResources<'a>,
 }
 
+/// The protocol of a call, and so the front end that serves it. NFSACL counts as NFSv3.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(crate) enum Protocol {
     Mount,
@@ -130,14 +139,14 @@ impl<'a> RequestContext<'a> {
         self.view.client
     }
 
-    /// The caller, after any squashing by the export of `id`.
+    /// The caller's uid, after any squashing by the export of `id`.
     pub(crate) fn uid(&self, id: &FileId) -> u32 {
         self.export_context_of(id)
             .map_or(NO_ID, |it| it.caller().uid)
     }
 
-    /// Whether calls on `id` need AUTH_SYS, as `sec=sys` demands. The way to the exports does if any
-    /// of them does, since a client keeps the flavor that it mounted with.
+    /// Whether calls on `id` need AUTH_SYS, as `sec=sys` demands. The pseudo file system needs it
+    /// if any export does, because a client keeps the flavor that it mounted with.
     pub(crate) fn needs_credentials(&self, id: &FileId) -> bool {
         let needs = |position| {
             self.view
@@ -150,11 +159,13 @@ impl<'a> RequestContext<'a> {
         }
     }
 
+    /// Makes the file handle for `id`.
     pub(crate) fn handle(&self, id: &FileId) -> Handle {
         self.view.table.signer(id.export).sign(&id.file)
     }
 
-    /// The id in a handle that was given out for an export that the caller still has.
+    /// Checks that this server issued `handle` and that the caller may still use its export, and
+    /// returns the id in it.
     pub(crate) fn verify(&self, handle: &[u8]) -> Result<FileId, HandleError> {
         let (table, export) = (&self.view.table, handle::tag_of(handle));
         if self.view.may_be_awaited(export) {
@@ -174,6 +185,7 @@ impl<'a> RequestContext<'a> {
         Ok(FileId { export, file })
     }
 
+    /// Finds the file that `id` names, and reads its attributes.
     pub(crate) async fn resolve(&self, id: FileId) -> Result<Object> {
         let Some(position) = self.view.table.position(id.export) else {
             return self.pseudo(id.file.to_u64().ok_or(Error::Stale)?);
@@ -188,7 +200,8 @@ impl<'a> RequestContext<'a> {
         self.shared.changes.begin(self.change_key(id))
     }
 
-    /// Names a file for change tracking. Exports that overlap agree on it, and so see each other's changes.
+    /// The key under which a file's changes are tracked. Exports that overlap use the same key for
+    /// a file, and so see each other's changes.
     fn change_key<'i>(&self, id: &'i FileId) -> (Option<u64>, &'i flitfs_fs::FileId) {
         let table = &self.view.table;
         let id_space = |position: usize| table.exports[position].store.settings.id_space;
@@ -199,7 +212,8 @@ impl<'a> RequestContext<'a> {
         self.shared.refusals.log(self.client(), why);
     }
 
-    /// Makes a change that the caller is allowed to make, to every file that it touches.
+    /// Runs `change`, which has passed its permission check and affects `files`. Their delegations
+    /// are recalled before it, and their change attributes advance after it.
     async fn apply_change<T>(
         &self,
         files: &[FileId],
@@ -207,7 +221,7 @@ impl<'a> RequestContext<'a> {
     ) -> Result<T> {
         self.shared.recalls.before_change(files)?;
         let outcome = change.await;
-        // Other failures may come half way.
+        // These errors mean that nothing changed. Any other may come after a partial change.
         let did_nothing = matches!(
             outcome,
             Err(Error::TryLater

@@ -1,8 +1,8 @@
-//! From the path in a MOUNT call to a directory.
+//! Resolves the path in a MOUNT call to a directory.
 //!
-//! The walk starts at the innermost export that the client has on the path. It follows symlinks as
-//! mountd does, but only to places inside that export. Outside it nothing is looked up, so the
-//! answer tells nothing of what is there.
+//! The walk starts at the innermost export on the path that the client may use. It follows symlinks
+//! as mountd does, but only to places inside that export. Nothing is looked up outside the export,
+//! so the answer reveals nothing about what is there.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -49,8 +49,10 @@ impl RequestContext<'_> {
         self.view.options(position).map(|_| position)
     }
 
+    /// Looks up one component of a mount path.
+    ///
     /// mountd looks a path up as root, so a client can mount what lies below a private directory.
-    /// That gets around the directory's mode, and tells which names it holds. So it is done only
+    /// That gets around the directory's mode, and reveals which names it holds. So we do it only
     /// for the client's root, and everybody else gets what their own LOOKUP would.
     async fn lookup_for_mount(&self, dir: &Object, name: &[u8]) -> Result<Entry> {
         let is_clients_root = self.view.port == Port::Privileged
@@ -66,17 +68,19 @@ impl RequestContext<'_> {
     }
 }
 
+/// The state of a walk along a mount path.
 struct Walk<'a> {
     request: &'a RequestContext<'a>,
     /// The path of the export that the walk must end in.
     top: &'a Path,
-    /// Whether symlinks know the export by that path. A single directory is served as `/`.
+    /// Whether `top` is the export's path on this machine, so that a symlink can lead back in by
+    /// it. It is not for a single directory, which is served as `/`.
     has_real_path: bool,
-    /// Where the walk is, without symlinks.
+    /// The path that the walk has reached, with symlinks resolved.
     path: PathBuf,
-    /// The directories from `top` down to `path`; none while a symlink has led outside.
+    /// The directories from `top` down to `path`. It is empty while a symlink has led outside.
     dirs: Vec<FileId>,
-    /// How many have been followed.
+    /// How many symlinks have been followed.
     symlinks: usize,
 }
 
@@ -106,7 +110,8 @@ impl Walk<'_> {
 
     fn step_up(&mut self) -> Result<()> {
         match self.dirs.len() {
-            // As in a LOOKUP, the top is its own parent. A symlink means the real parent.
+            // As in a LOOKUP, the top is its own parent. But once a symlink has been followed, `..`
+            // means the real parent.
             1 if self.symlinks == 0 => return Ok(()),
             1 if self.path.parent().is_some() || !self.has_real_path => self.leave()?,
             1 => return Ok(()),
@@ -158,7 +163,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Lets the walk go outside, from where the export's own path leads back in.
+    /// Lets the walk leave the export. From then on only the export's own path leads back in.
     fn leave(&mut self) -> Result<()> {
         if !self.has_real_path {
             return Err(Error::AccessDenied);
@@ -173,5 +178,5 @@ fn names_of(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     names.filter(|name| !matches!(*name, b"" | b"."))
 }
 
-/// As many as Linux follows in one path.
+/// The most symlinks that Linux follows in one path.
 const SYMLINKS_MAX: usize = 40;

@@ -5,7 +5,8 @@ use flitfs_fs::{self as fs, Access, Attributes, Error, FileType, Result};
 use super::Node;
 use super::handle::ExportTag;
 
-/// A file as it is reached through one export. Through another it has another id.
+/// Names a file as it is reached through one export. Through another export, the same file has
+/// another id.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) struct FileId {
     pub(super) export: ExportTag,
@@ -17,38 +18,40 @@ impl FileId {
         self.export
     }
 
-    /// The part that is the same through every export of the file.
+    /// The back end's id of the file, which is the same through every export of it.
     pub(crate) fn in_back_end(&self) -> fs::FileId {
         self.file
     }
 }
 
-/// A file that was looked up or made.
+/// A file that was looked up or created, and is not yet resolved.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
     pub(crate) id: FileId,
     pub(crate) attributes: Attributes,
 }
 
-/// A resolved file.
+/// A file that has been resolved for one call, so that the call can act on it.
 pub(crate) struct Object {
     pub(crate) id: FileId,
-    /// As they were when it was resolved.
+    /// The attributes at the time that the file was resolved.
     pub(crate) attributes: Attributes,
     pub(super) kind: ObjectKind,
-    /// What an open allows, whatever the mode has become.
+    /// The access that the caller's open grants, even if the mode has changed since.
     pub(super) opened: Access,
 }
 
+/// Where an object comes from. All kinds but `Real` are *synthetic* directories.
 pub(super) enum ObjectKind {
     Real {
         node: Node,
-        /// The position in the table of the export that has the node.
+        /// The position of the export whose back end has the node.
         export: usize,
-        /// That of the export whose rules it is under: the same, or one that is mounted inside.
+        /// The position of the export whose options say what is allowed: `export` itself, or an
+        /// export that is mounted inside it.
         governing_export: usize,
     },
-    /// A directory on the way to an export, by its number in the tree.
+    /// A directory of the pseudo file system, with its number in the export tree.
     Pseudo(u64),
     /// An empty directory in place of a mount that is not exported.
     Covered { parent: FileId },
@@ -77,7 +80,7 @@ impl Object {
         }
     }
 
-    /// Whether a back end has it, as opposed to a directory that the server makes up.
+    /// Whether this is a file of a back end, and not a synthetic directory.
     pub(crate) fn is_real(&self) -> bool {
         matches!(self.kind, ObjectKind::Real { .. })
     }

@@ -4,20 +4,21 @@ use flitfs_fs::{Access, ByteRange, Error, Lock, Result, Watch};
 
 use super::{FileId, Node, Object, RequestContext, permission};
 
-/// A file that was opened, and stays usable for that access until this is dropped.
+/// An open file. The access that it was opened for stays granted until this is dropped.
 pub(crate) struct OpenFile {
     pub(crate) id: FileId,
     access: Access,
-    /// `None` if the back end holds nothing.
+    /// The back end's open file, or `None` if the back end keeps no open files.
     held: Option<Box<dyn flitfs_fs::OpenFile<Node>>>,
 }
 
-/// Makes the locks on one file hold against local processes, until it is dropped.
+/// Holds the clients' locks on one file in the back end, so that local processes see them. Dropping
+/// it releases them.
 #[derive(Default)]
 pub(crate) struct LockHolder(Option<Box<dyn flitfs_fs::LockHolder>>);
 
 impl RequestContext<'_> {
-    /// Takes what [`Self::open`] will need for a file that is about to be made in `dir`.
+    /// Reserves what [`Self::open`] will need for a file that is about to be created in `dir`.
     pub(crate) async fn prepare_open(&self, dir: &Object) -> Result<()> {
         let context = self.file_context(dir)?;
         context
@@ -26,8 +27,8 @@ impl RequestContext<'_> {
             .await
     }
 
-    /// With `owner_override` the file's owner gets in whatever its mode: that is for a file that the
-    /// caller has just made, or had open before.
+    /// Opens `file` for `access`. With `owner_override`, the file's owner may open it whatever its
+    /// mode. That is for a file that the caller has just created, or had open before.
     pub(crate) async fn open(
         &self,
         file: &Object,
@@ -52,12 +53,14 @@ impl RequestContext<'_> {
         })
     }
 
-    /// The file behind `open`. The caller gets the open's access, so must be its opener.
+    /// Resolves the file of `open`, and grants the open's access. The caller must therefore be the
+    /// user who opened it.
     pub(crate) async fn resolve_open(&self, open: &OpenFile) -> Result<Object> {
         self.resolve_granting(open, open.access).await
     }
 
-    /// The file behind `open`, for anybody: it may have lost its names, but its mode still counts.
+    /// Resolves the file of `open` for any caller. This works even if the file has been unlinked,
+    /// but grants no access beyond what its mode allows.
     pub(crate) async fn resolve_through(&self, open: &OpenFile) -> Result<Object> {
         self.resolve_granting(open, Access::default()).await
     }
@@ -81,7 +84,8 @@ impl RequestContext<'_> {
         context.make_object(open.id, found, opened).await
     }
 
-    /// Takes `lock`, or returns one that is in the way. `held` is what `holder` has so far.
+    /// Takes `lock`, or returns a lock that conflicts with it. `held` lists the locks that `holder`
+    /// has so far, in case they must move to a holder that can take this kind of lock.
     pub(crate) async fn lock(
         &self,
         open: &OpenFile,
@@ -99,7 +103,8 @@ impl RequestContext<'_> {
             else {
                 return Ok(None);
             };
-            // The old holder lets go only afterwards, so nobody can slip in between.
+            // The old holder is closed only after the new one has its locks, so that no local
+            // process can take them in between.
             for old in held {
                 if new.lock(old).await?.is_some() {
                     return Err(Error::AccessDenied);
@@ -113,7 +118,7 @@ impl RequestContext<'_> {
         }
     }
 
-    /// A lock that is in the way of `lock`, other than those of `holder`.
+    /// Returns a lock that conflicts with `lock`, ignoring those of `holder`.
     pub(crate) async fn test_lock(
         &self,
         file: &Object,
@@ -133,7 +138,8 @@ impl RequestContext<'_> {
             .await
     }
 
-    /// Promises to call `on_break` when `file` next changes, if every change can be seen.
+    /// Arranges for `on_break` to be called when `file` next changes. Returns `None` if the back
+    /// end cannot see every change.
     pub(crate) async fn watch(
         &self,
         file: &Object,
@@ -149,7 +155,7 @@ impl RequestContext<'_> {
 }
 
 impl OpenFile {
-    /// Whether the file stays usable without a name.
+    /// Whether the back end holds the file open, so that it stays usable after it is unlinked.
     pub(crate) fn is_held(&self) -> bool {
         self.held.is_some()
     }
@@ -163,7 +169,8 @@ impl OpenFile {
 }
 
 impl LockHolder {
-    /// Promises to call `on_open` when a local process opens the file, if none has it open.
+    /// Arranges for `on_open` to be called when a local process opens the file. Returns `None` if
+    /// that cannot be promised, as when one has it open already.
     pub(crate) async fn watch_opens(
         &self,
         on_open: impl FnOnce() + Send + 'static,
@@ -182,7 +189,7 @@ impl LockHolder {
         }
     }
 
-    /// Releases all its locks.
+    /// Releases all the holder's locks.
     pub(crate) async fn close(self) {
         if let Some(holder) = self.0 {
             holder.close().await;

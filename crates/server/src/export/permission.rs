@@ -1,8 +1,11 @@
 //! The permission check: POSIX's rules for mode bits, with the exceptions that Linux nfsd makes.
 //!
-//! NFSv3 has no open, so each READ and WRITE is judged alone. Hence the exceptions (RFC 1813 §4.4):
-//! an owner may always read and write, since the file may have been opened before it lost its
-//! bits; and whoever may run a file may read it, since the client must in order to run it.
+//! NFSv3 has no open, so each READ and WRITE is checked by itself. That calls for two exceptions
+//! (RFC 1813 §4.4):
+//!
+//! - An owner may always read and write, because the file may have been opened before its mode
+//!   changed.
+//! - Whoever may execute a file may read it, because the client must read it in order to run it.
 
 use flitfs_fs::{Access, Attributes, Caller, Error, FileType, Result, SetAttributes, SetTime};
 
@@ -29,13 +32,15 @@ pub(super) fn granted(caller: &Caller, file: &Attributes) -> Access {
     }
 }
 
-/// Whether an ACL could grant more than the mode bits. Those for the group are then its mask.
+/// Whether an ACL could grant the caller more than the mode bits do. On a file with an ACL, the
+/// group bits are the ACL's mask, and so the most that it can grant.
 pub(super) fn acl_could_add(caller: &Caller, file: &Attributes) -> bool {
     let [group, other] = [file.mode >> 3 & 7, file.mode & 7];
     !owns(caller, file) && group & !other != 0 && !caller.is_in_group(file.gid)
 }
 
-/// The file as it is to be judged for a caller to whom its ACL gives `access`.
+/// The attributes to check for a caller to whom the file's ACL gives `access`: the bits for the
+/// group and for others are both replaced by that.
 pub(super) fn under_acl(file: &Attributes, access: Access) -> Attributes {
     let bits =
         u32::from(access.read) << 2 | u32::from(access.write) << 1 | u32::from(access.execute);
@@ -53,7 +58,8 @@ pub(super) fn write(caller: &Caller, file: &Attributes) -> Result<()> {
     or_access_denied(owns(caller, file) || granted(caller, file).write)
 }
 
-/// An open is judged once, so its owner needs no exception unless it is asked for.
+/// Checks an open. It is checked only once, so the owner gets no exception without
+/// `owner_override`.
 pub(super) fn open(
     caller: &Caller,
     file: &Attributes,
@@ -79,7 +85,7 @@ pub(super) fn change_acl(caller: &Caller, file: &Attributes) -> Result<()> {
     or_not_permitted(owns(caller, file))
 }
 
-/// Listing a directory, or reading any file's extended attributes.
+/// Checks listing a directory, or reading any file's extended attributes.
 pub(super) fn list(caller: &Caller, dir: &Attributes) -> Result<()> {
     or_access_denied(granted(caller, dir).read)
 }
@@ -93,17 +99,18 @@ pub(super) fn change_entries(caller: &Caller, dir: &Attributes) -> Result<()> {
     or_access_denied(access.write && access.execute)
 }
 
-/// Whether the caller may take only their own files out of `dir`.
+/// Whether the sticky bit lets the caller remove only their own files from `dir`.
 fn is_restricted(caller: &Caller, dir: &Attributes) -> bool {
     dir.mode & STICKY != 0 && !owns(caller, dir)
 }
 
-/// Removing, replacing or moving `file`, given that the caller may change the entries of `dir`.
+/// Checks removing, replacing or moving `file`, given that the caller may change the entries of
+/// `dir`.
 pub(super) fn unlink(caller: &Caller, dir: &Attributes, file: &Attributes) -> Result<()> {
     or_not_permitted(!is_restricted(caller, dir) || owns(caller, file))
 }
 
-/// Moving `dir` to another directory, which rewrites its `..`.
+/// Checks moving `dir` to another directory, which rewrites its `..`.
 pub(super) fn reparent(caller: &Caller, dir: &Attributes) -> Result<()> {
     or_access_denied(granted(caller, dir).write)
 }
@@ -112,7 +119,8 @@ pub(super) fn make_device(caller: &Caller) -> Result<()> {
     or_not_permitted(is_root(caller))
 }
 
-/// Checks `changes` and returns them as they are to be made. `opened` is what an open allows.
+/// Checks `changes`, and returns them without a set-group-ID bit that the caller may not set.
+/// `opened` is the access that the caller's open grants.
 pub(super) fn set_attributes(
     caller: &Caller,
     file: &Attributes,

@@ -1,5 +1,8 @@
-//! The directories that the server makes up: NFSv4's pseudo file system (RFC 8881 §7), which shows
-//! a client the ways to its own exports and nothing else, and those that cover a mount.
+//! Synthetic directories, which no back end has. There are two kinds:
+//!
+//! - NFSv4's pseudo file system (RFC 8881 §7) shows a client the paths to its own exports, and
+//!   nothing else.
+//! - An empty directory stands in for a mount that is not exported.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -10,7 +13,8 @@ use super::tree::PathNode;
 use super::{Entry, FileId, Object, RequestContext};
 
 impl RequestContext<'_> {
-    /// The top of the export at `path_node` if the client has it, or else the pseudo directory.
+    /// The top of the export at `path_node` if the client may use it, or else the pseudo directory
+    /// at that path.
     pub(super) async fn enter(&self, path_node: &PathNode) -> Result<Object> {
         match path_node
             .export
@@ -26,8 +30,10 @@ impl RequestContext<'_> {
         }
     }
 
+    /// The pseudo directory that has `number` in the export tree.
     pub(super) fn pseudo(&self, number: u64) -> Result<Object> {
-        // A client whose root this is goes on using the handle when its exports change.
+        // A client that has mounted this directory goes on using the handle when its exports
+        // change, so the directory may no longer lead to any.
         if !self.view.leads_to_export(number) {
             return Err(Error::Stale);
         }
@@ -99,10 +105,10 @@ impl RequestContext<'_> {
     }
 }
 
-/// What anybody may do to a directory that is made up.
+/// What anybody may do to a synthetic directory.
 pub(super) const ACCESS: Access = Access {
     write: false,
     ..Access::ALL
 };
-/// Beyond any number that `fsid=` takes.
+/// The fsid of the pseudo file system. It is beyond any number that `fsid=` takes.
 const FSID: u64 = u64::MAX;

@@ -1,4 +1,5 @@
-//! `subtree_check`: a handle is stale for a caller who may not search every directory above its file.
+//! `subtree_check`: a handle is stale for a caller who may not search every directory above its
+//! file.
 //!
 //! As in Linux nfsd (`nfsd_acceptable`), the directories that count reach up to the top of the
 //! export or of the file's mount, and one hard link that passes is enough.
@@ -11,12 +12,12 @@ use flitfs_fs::{Attributes, Error, Name, Result};
 use super::context::{ExportContext, FileContext};
 use super::{Node, permission};
 
-/// What is asked of a file's path.
+/// A condition on a file's path.
 #[derive(Clone, Copy)]
 pub(super) enum PathTest {
-    /// The caller may search every directory on it.
+    /// The caller may search every directory on the path.
     Searchable,
-    /// It passes through no directory that is left out for the client.
+    /// The path passes through no directory that is excluded for the client.
     NotExcluded,
 }
 
@@ -47,7 +48,7 @@ impl FileContext<'_> {
                     return Ok(true);
                 }
             }
-            // A rename during the test is no reason to fail it.
+            // A concurrent rename must not fail the test, so it is repeated if the paths changed.
             let tested = std::mem::replace(
                 &mut paths,
                 self.fs.paths(&self.as_caller(), self.node).await?,

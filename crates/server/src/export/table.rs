@@ -11,10 +11,13 @@ use super::instance::{Store, Way};
 use super::tree::ExportTree;
 use crate::policy::{Advice, Exclusion, Rule};
 
+/// All the exports of a server, with what is derived from their paths. Other types refer to an
+/// export by its position in [`Self::exports`].
 #[derive(Clone)]
 pub(crate) struct ExportTable {
-    /// In the order of their tags.
+    /// The exports, sorted by tag.
     pub(crate) exports: Vec<ServedExport>,
+    /// The directories that were meant to be exports, but are left out for some or all clients.
     pub(crate) exclusions: Vec<Exclusion>,
     /// The paths that `mountpoint` options name. Each had a mount when the table was planned.
     pub(crate) mount_points: HashSet<PathBuf>,
@@ -22,35 +25,37 @@ pub(crate) struct ExportTable {
     pub(crate) lists_exports_to_all: bool,
     pub(crate) advice: &'static Advice,
     pub(super) tree: ExportTree,
-    /// The positions of the exports that have `fsid=0` for some client, in the order of their paths.
+    /// The positions of the exports that have `fsid=0` for some client, sorted by path.
     pub(super) roots: Vec<usize>,
-    /// For each export.
+    /// For each export, where other exports lie inside it.
     pub(super) inner_exports: Vec<InnerExports>,
-    /// The positions of the exports to which the way from an outer one is not known. That one
-    /// cannot tell where their rules begin, so it keeps its clients out of them.
+    /// The positions of the nested exports whose path from an outer export could not be resolved.
+    /// The outer export cannot tell where their options begin to apply, so it keeps its clients out
+    /// of them.
     pub(super) unresolved: Vec<usize>,
     /// The tags of all exports that the server has had, and of the pseudo file system.
     pub(super) known_tags: HashSet<ExportTag>,
-    /// See [`Self::reopening`].
+    /// The tags of the exports that are [reopening](Self::reopening).
     reopening: Vec<ExportTag>,
-    /// The handles of the pseudo file system.
+    /// Signs the handles of the pseudo file system.
     pub(super) pseudo_signer: Arc<HandleSigner>,
     /// When the pseudo file system last changed.
     pub(super) pseudo_mtime: Timestamp,
 }
 
+/// One export in a table.
 #[derive(Clone)]
 pub(crate) struct ServedExport {
     /// The canonical path, then others that lead there through symlinks.
     pub(crate) paths: Vec<PathBuf>,
-    /// Whether that is the path that symlinks know it by.
+    /// Whether the canonical path is the export's path on this machine, which symlinks use.
     pub(crate) has_real_path: bool,
-    /// In the order in which they are tried.
+    /// The rules that name its clients, in the order in which they are tried.
     pub(crate) rules: Vec<Rule>,
     pub(crate) store: Arc<Store>,
 }
 
-/// The export at `path` cannot be put in a table.
+/// The export at `path` cannot be put in a table, because its tag equals that of `other`.
 #[derive(Debug, thiserror::Error)]
 #[error("its handles look like those of {other:?}; give it a new key")]
 pub(crate) struct TableError {
@@ -61,23 +66,25 @@ pub(crate) struct TableError {
 /// Where other exports lie inside one.
 #[derive(Clone, Default)]
 pub(super) struct InnerExports {
-    /// Its directories that lead to them, with their numbers in the tree.
+    /// The outer export's directories that lead to inner ones, with their numbers in the tree.
     pub(super) ancestors: HashMap<fs::FileId, u64>,
-    /// Its [mounts](fs::FileSystem::mount) that are exports themselves, with their positions.
+    /// The outer export's [mounts](fs::FileSystem::mount) that are exports themselves, with their
+    /// positions.
     pub(super) mounts: HashMap<u64, usize>,
 }
 
-/// A path of one export that lies inside another.
+/// An export that lies inside another, by one of its paths.
 pub(crate) struct Nested {
     /// The position of the outer export.
     pub(crate) outer: usize,
     inner: usize,
-    /// From the top of the outer export.
+    /// The inner export's path, relative to the top of the outer one.
     pub(crate) path: PathBuf,
 }
 
 impl ExportTable {
-    /// Each export that is [nested](Self::nested) must then be [placed](Self::place).
+    /// Makes a table of `exports`. The caller must then call [`Self::place`] for each export that
+    /// is [nested](Self::nested).
     pub(crate) fn new(
         mut exports: Vec<ServedExport>,
         key: [u8; 16],
@@ -120,11 +127,13 @@ impl ExportTable {
         Self::new(Vec::new(), [0; 16], advice).expect("only an export can fail")
     }
 
-    /// Remembers the exports of the table that this one replaces.
+    /// Remembers the tags of the table that this one replaces, so that a handle of a withdrawn
+    /// export is known to be stale.
     pub(crate) fn succeed(&mut self, earlier: &Self) {
         self.known_tags.extend(&earlier.known_tags);
     }
 
+    /// Lists every pair of an export and an export around it.
     pub(crate) fn nested(&self) -> Vec<Nested> {
         let mut nested = Vec::new();
         for (inner, export) in self.exports.iter().enumerate() {
@@ -140,7 +149,7 @@ impl ExportTable {
         nested
     }
 
-    /// Records the way to a nested export, or that it is not known.
+    /// Records how the outer export reaches a nested one, or with `None` that this is not known.
     pub(crate) fn place(&mut self, nested: &Nested, way: Option<&Way>) {
         let Some(way) = way else {
             self.unresolved.push(nested.inner);
@@ -155,8 +164,9 @@ impl ExportTable {
         inner.mounts.extend(way.mount.map(|it| (it, nested.inner)));
     }
 
-    /// The same table without the back ends of the exports at `paths`, so that those can be closed
-    /// and opened again without any handle going stale. Calls on them wait for the next table.
+    /// A copy of the table without the back ends of the exports at `paths`, so that those can be
+    /// closed and opened again without any handle going stale. Calls on them wait for the next
+    /// table.
     pub(crate) fn reopening(&self, paths: &[&Path]) -> Self {
         let mut table = self.clone();
         for export in &mut table.exports {
@@ -180,6 +190,8 @@ impl ExportTable {
             .ok()
     }
 
+    /// The signer for handles with `tag`. An unknown tag gets that of the pseudo file system, for
+    /// which the handle then fails its MAC check.
     pub(super) fn signer(&self, tag: ExportTag) -> &HandleSigner {
         let of_export = |position: usize| &self.exports[position].store.signer;
         self.position(tag).map_or(&self.pseudo_signer, of_export)
@@ -192,5 +204,5 @@ impl ServedExport {
     }
 }
 
-/// What the handles of the pseudo file system are signed with in place of a top directory's id.
+/// Takes the place of a top directory's id when handles of the pseudo file system are signed.
 const PSEUDO_ROOT: &[u8] = b"pseudo file system";

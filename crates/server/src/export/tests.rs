@@ -19,6 +19,7 @@ impl Recalls for NoDelegations {
     }
 }
 
+/// One export as a client on loopback sees it, with no server around it.
 pub(crate) struct Bench {
     pool: Pool,
     shared: CommonState,
@@ -72,7 +73,7 @@ impl RequestContext<'_> {
     }
 }
 
-/// The directories must outlive the bench.
+/// An export of a local directory. The temporary directories must outlive it.
 fn on_disk() -> ([TempDir; 2], Bench) {
     let [top, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let opened = StateDir::open(top.path(), Some(state.path()), true).unwrap();

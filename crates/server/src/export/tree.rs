@@ -1,4 +1,4 @@
-//! The paths of all exports, as one tree.
+//! The paths of all exports, as one tree. The pseudo file system is a view of it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -8,23 +8,25 @@ use std::path::{Path, PathBuf};
 use flitfs_fs::Cookie;
 use siphasher::sip::SipHasher24;
 
+/// The nodes of the tree, keyed by their [numbers](PathNode::number).
 #[derive(Clone)]
 pub(super) struct ExportTree(HashMap<u64, PathNode>);
 
 /// An export, or a directory above one.
 #[derive(Clone)]
 pub(super) struct PathNode {
-    /// Made from the path alone, so that no reload changes it. It is the id, the fileid and the
+    /// A hash of the path alone, so that no reload changes it. It is the id, the fileid and the
     /// cookie of a pseudo directory.
     pub(super) number: u64,
     pub(super) path: PathBuf,
-    /// Its position in the table.
+    /// The position in the table of the export at this path, if there is one.
     pub(super) export: Option<usize>,
     children: BTreeSet<u64>,
 }
 
 impl ExportTree {
-    /// Takes the paths of each export, which are absolute and without `.`, `..` or spare slashes.
+    /// Builds the tree from the paths of each export. They must be absolute, and without `.`, `..`
+    /// or spare slashes.
     pub(super) fn new<'a>(exports: impl Iterator<Item = &'a [PathBuf]>) -> Self {
         let mut tree = Self(HashMap::new());
         for (position, paths) in exports.enumerate() {
@@ -57,7 +59,7 @@ impl ExportTree {
         self.find(&self.get(number)?.path.join(OsStr::from_bytes(name)))
     }
 
-    /// In the order of their numbers.
+    /// The children of the node `number`, in the order of their own numbers.
     pub(super) fn children(&self, number: u64) -> impl Iterator<Item = &PathNode> {
         let numbers = self.get(number).into_iter().flat_map(|it| &it.children);
         numbers.map(|number| &self.0[number])

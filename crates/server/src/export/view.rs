@@ -1,4 +1,4 @@
-//! What one connection has of the exports.
+//! Which exports one connection may use, and with which options.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -10,6 +10,8 @@ use super::handle::ExportTag;
 use super::tree::ExportTree;
 use crate::policy::{Choice, Exclusion, Options};
 
+/// An [`ExportTable`] with its rules matched against one client, so that a call need not match them
+/// again.
 pub(crate) struct ExportView {
     pub(crate) table: Arc<ExportTable>,
     pub(super) client: IpAddr,
@@ -18,12 +20,13 @@ pub(crate) struct ExportView {
     rules: Box<[Option<usize>]>,
     /// The positions of the table's exclusions that apply to the client.
     excluded: Vec<usize>,
-    /// The positions of the exports that the client must not reach through an outer one: those that
-    /// a failed lookup keeps from it, and those whose place in the outer one is not known.
+    /// The positions of the exports that the client must not reach through an outer one. For some,
+    /// a failed name lookup left the client's rule undecided. For others, the path from the outer
+    /// export is unresolved.
     undecided: Vec<usize>,
-    /// The branches of the tree that lie above those exports.
+    /// The numbers of the tree's nodes that lie above an export that the client may use.
     ancestors: HashSet<u64>,
-    /// Whether any of them is without `secure`.
+    /// Whether any export that the client may use lacks `secure`.
     has_insecure: bool,
 }
 
@@ -32,11 +35,13 @@ pub(crate) struct ExportView {
 pub(crate) enum Port {
     Privileged,
     Unprivileged(u16),
-    /// Nothing: any user can make an RDMA connection, in software if need be.
+    /// The port says nothing, because any user can make an RDMA connection, in software if need be.
     Rdma,
 }
 
 impl ExportView {
+    /// `choices` holds, for each export, the outcome of matching its rules against the client.
+    /// `excluded` holds the positions of the table's exclusions that apply to the client.
     pub(crate) fn new(
         table: Arc<ExportTable>,
         client: IpAddr,
@@ -79,7 +84,8 @@ impl ExportView {
         view
     }
 
-    /// Whether an export around the one at `position` allows the client more than any of its `rules`.
+    /// Whether an export around the one at `position` allows the client more than one of the inner
+    /// export's undecided `rules` would.
     fn outer_allows_more(&self, position: usize, rules: &[usize]) -> bool {
         let export = &self.table.exports[position];
         let above = export.paths[0].ancestors().skip(1);
@@ -87,21 +93,23 @@ impl ExportView {
         outer.any(|outer| (rules.iter()).any(|&it| !outer.is_within(&export.rules[it].options)))
     }
 
+    /// Whether the client may use no export at all.
     pub(crate) fn is_empty(&self) -> bool {
         self.rules.iter().all(Option::is_none)
     }
 
-    /// Whether any directory is left out for the client.
+    /// Whether any directory is excluded for the client.
     pub(crate) fn has_exclusions(&self) -> bool {
         !self.excluded.is_empty() || !self.undecided.is_empty()
     }
 
-    /// Whether any of them will be served once its file system answers.
+    /// Whether an excluded directory will be served once its file system answers.
     pub(crate) fn awaits_export(&self) -> bool {
         self.exclusions().any(|it| it.is_awaited)
     }
 
-    /// Whether a handle with `tag` could be of such a directory, from before the server started.
+    /// Whether a handle with `tag` could have been issued, before the server started, for an
+    /// [awaited export](Self::awaits_export).
     pub(super) fn may_be_awaited(&self, tag: ExportTag) -> bool {
         self.awaits_export() && !self.table.known_tags.contains(&tag)
     }
@@ -110,7 +118,7 @@ impl ExportView {
         self.excluded.iter().map(|&it| &self.table.exclusions[it])
     }
 
-    /// Whether the way to the export at `path` from an outer one is not known.
+    /// Whether the path from an outer export to the one at `path` is unresolved.
     pub(super) fn is_unresolved(&self, path: &Path) -> bool {
         let export = self
             .table
@@ -135,11 +143,12 @@ impl ExportView {
         self.port == Port::Privileged || !options.secure
     }
 
-    /// The client's terms for the export at `position`, if it has any.
+    /// The client's options for the export at `position`, or `None` if it may not use that export.
     pub(super) fn options(&self, position: usize) -> Option<&Options> {
         Some(&self.table.exports[position].rules[self.rules[position]?].options)
     }
 
+    /// Whether the tree's node with this number lies above an export that the client may use.
     pub(super) fn leads_to_export(&self, path_node: u64) -> bool {
         self.ancestors.contains(&path_node)
     }

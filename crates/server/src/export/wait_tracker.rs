@@ -1,7 +1,9 @@
 //! Notices that a back end has kept a call waiting for long, without reading a clock for each call.
 //!
-//! A call that is suspended joins the newer of two generations. Whenever a look finds the older one
-//! empty, the two change places. So the calls in the older have all waited since it became that.
+//! Waiting calls are counted in two cohorts. A call that is suspended joins the newer one. The
+//! counts are sampled now and then, and whenever a sample finds the older cohort empty, the two
+//! swap roles and the time is noted. So every call in the older cohort has waited at least since
+//! the last swap.
 
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -15,22 +17,23 @@ use parking_lot::Mutex;
 #[derive(Default)]
 pub(super) struct WaitTracker {
     cohorts: [AtomicUsize; 2],
-    /// The index of the newer generation.
+    /// The index of the newer cohort.
     newer: AtomicUsize,
-    /// `None` until the two first change places.
+    /// `None` until the cohorts first swap roles.
     older: Mutex<Option<OlderCohort>>,
     is_stuck: AtomicBool,
 }
 
-/// What the looks have found of the older generation.
+/// What the samples have found out about the older cohort.
 struct OlderCohort {
+    /// When it became the older cohort.
     since: Instant,
     calls: usize,
-    /// When it was last seen to have lost a call.
+    /// When a sample last found that one of its calls had ended.
     last_progress: Instant,
 }
 
-/// A call to a back end, which is counted from when it is first suspended until it is dropped.
+/// A call to a back end. It counts as waiting from when it is first suspended until it is dropped.
 #[must_use]
 pub(crate) struct TrackedCall<'a, T> {
     call: BoxFuture<'a, T>,
@@ -47,7 +50,8 @@ impl WaitTracker {
         }
     }
 
-    /// For at least how long a call has been waiting, if any has since before the last look.
+    /// Takes a sample, and returns a lower bound on the longest wait of any call. Returns `None` if
+    /// no call has been waiting since the previous sample.
     pub(super) fn longest_wait(&self) -> Option<Duration> {
         let is_idle = self.cohorts.iter().all(|it| it.load(Relaxed) == 0);
         if is_idle && !self.is_stuck() {
@@ -56,8 +60,8 @@ impl WaitTracker {
         self.sample(Instant::now())
     }
 
-    /// Whether the oldest calls had ceased to come back, at the last look. A volume that is only
-    /// slow works through them, however long they queue.
+    /// Whether, at the last sample, none of the oldest calls had ended for [`STUCK_AFTER`]. A
+    /// volume that is merely slow is not stuck: it keeps finishing calls, however long they queue.
     pub(super) fn is_stuck(&self) -> bool {
         self.is_stuck.load(Relaxed)
     }

@@ -6,7 +6,8 @@ use super::context::FileContext;
 use super::{Object, RequestContext, permission};
 
 impl RequestContext<'_> {
-    /// Whether the caller may read and list them, and whether set and remove them.
+    /// Whether the caller may read and list the extended attributes of `object` (`read`), and set
+    /// and remove them (`write`).
     pub(crate) async fn xattr_access(&self, object: &Object) -> Result<Access> {
         let access = self.access(object).await?;
         Ok(Access {
@@ -33,7 +34,8 @@ impl RequestContext<'_> {
             .await
     }
 
-    /// In order, so that a place in the list means the same from one call to the next.
+    /// Lists the names in sorted order, so that an index into the list means the same from one call
+    /// to the next.
     pub(crate) async fn xattr_names(&self, object: &Object) -> Result<Vec<Vec<u8>>> {
         let mut names = match self.with_readable_xattrs(object).await? {
             Some(context) => {
@@ -79,7 +81,8 @@ impl RequestContext<'_> {
         .await
     }
 
-    /// `None` for the kinds of file that have none.
+    /// Checks that the caller may read the extended attributes of `object`. Returns `None` for the
+    /// kinds of file that have none.
     async fn with_readable_xattrs<'a>(
         &'a self,
         object: &'a Object,

@@ -1,4 +1,4 @@
-//! The far end of the `client` target: the real service, whose replies are changed on their way.
+//! The server side of the `client` target: the real service, with its replies corrupted.
 
 use bytes::{Buf, Bytes};
 use flitfs_rpc::{CallHeader, ReplyHeader};
@@ -6,10 +6,12 @@ use flitfs_xdr::{Decoder, Encode, Message};
 
 use super::Harness;
 
-/// Answers whole calls, until it has had enough of them and breaks every connection.
+/// Returns a function that answers whole RPC calls. After [`CALLS_MAX`] calls it returns `None`,
+/// which breaks every connection.
 ///
-/// Each lie in `input` is three bytes and some shorthand: how many replies to leave alone first,
-/// the word at which to start, and how many words the shorthand replaces. Word 255 loses the reply.
+/// `input` is a series of edits. Each is three bytes and some shorthand: how many replies to leave
+/// alone first, the word at which to start, and how many words the shorthand replaces. Starting at
+/// word 255 drops the reply.
 pub fn corrupt_replies(input: &[u8]) -> impl FnMut(&Bytes) -> Option<Bytes> + use<> {
     let (mut harness, mut input) = (Harness::new(), Bytes::copy_from_slice(input));
     let (mut calls, mut next_edit) = (0, input.try_get_u8().map_or(u32::MAX, u32::from));
@@ -44,5 +46,6 @@ fn words<'a>(bytes: &mut &'a [u8], count: u8) -> &'a [u8] {
     bytes.split_off(..len).unwrap_or_default()
 }
 
-/// A server can keep a client busy for ever, by making a file or a listing long enough.
+/// Bounds a run. Without it, corrupt replies could keep a client busy for ever, by making a file or
+/// a listing long enough.
 const CALLS_MAX: u32 = 400;

@@ -25,7 +25,8 @@ pub use self::v4::nfs4;
 use crate::service::{ConnectionState, Nfs};
 use crate::{Server, Squash};
 
-/// Each call is a byte that picks its procedure and user, then its arguments in shorthand.
+/// Runs the NFSv3 and MOUNT calls in `input`. Each call is a byte that picks its procedure and
+/// user, followed by its arguments in shorthand.
 pub fn nfs3(mut input: &[u8]) -> usize {
     let mut harness = Harness::new();
     let mut successes = 0;
@@ -35,7 +36,7 @@ pub fn nfs3(mut input: &[u8]) -> usize {
             number => procedure(mount::PROGRAM, mount::VERSION, number - 24),
         };
         harness.uid = [0, OWNER, OWNER + 1, u32::MAX][usize::from(choice / 32 % 4)];
-        // Under its predecessor's XID, a call may be taken for a retransmission.
+        // The top bit reuses the previous XID, so that the call may be taken for a retransmission.
         harness.xid -= u32::from(choice / 128);
         let mut arguments = Message::new();
         harness.shorthand.expand(&mut input, &mut arguments);
@@ -44,13 +45,13 @@ pub fn nfs3(mut input: &[u8]) -> usize {
     successes
 }
 
-/// Does for one connection what an event loop does.
+/// Drives the service for one connection, as an event loop would.
 struct Harness {
     service: Nfs,
     connection: ConnectionState,
     runtime: Rc<Runtime>,
     shorthand: Shorthand,
-    /// The top, a file, a directory and a symlink.
+    /// The handles of the top directory, a file, a directory and a symlink.
     handles: Vec<v3::Handle>,
     xid: u32,
     uid: u32,
@@ -127,7 +128,7 @@ impl Harness {
         }
     }
 
-    /// The encoded results; none if the call is refused.
+    /// Makes a call and returns its encoded results, which are empty if the call is refused.
     fn call(&mut self, procedure: Procedure, arguments: Message) -> Bytes {
         thread_local!(static POOL: Pool = Pool::default());
         let (pool, backchannel) = (POOL.with(Pool::clone), Backchannel::disconnected());
@@ -168,7 +169,8 @@ impl Harness {
         if self.runtime.block_on(running).is_err() {
             return Bytes::new();
         }
-        // The replay of an NFSv4 slot is that of another call, which was no longer than it may cache.
+        // An NFSv4 slot may replay the reply to another call, which can exceed this call's demand.
+        // It is still no longer than the slot may cache.
         assert!(results.len() <= demand.reply_bytes || procedure.version == 4);
         assert!(results.len() <= Demand::UNKNOWN.reply_bytes);
         self.shorthand.last_results = results.into_bytes().expect("no file");
@@ -188,13 +190,13 @@ fn procedure(program: u32, version: u32, number: u32) -> Procedure {
     }
 }
 
-/// Of everything but the top directory.
+/// The owner of every file but the top directory.
 const OWNER: u32 = 1000;
 
 #[test]
 fn calls_in_shorthand_reach_the_files() {
     // REMOVE of "a" from the top succeeds once.
     assert_eq!(nfs3(&[12, 0x80, 0xA0, 0xFF, 12, 0x80, 0xA0]), 1);
-    // So does CLOSE of the open that every session starts with.
+    // CLOSE of the open that every session starts with also succeeds once.
     assert_eq!(nfs4(&[1, 1, 4, 0, 0x85, 0xFF, 1, 1, 4, 0, 0x85]), 1);
 }

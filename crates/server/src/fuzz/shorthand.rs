@@ -11,12 +11,12 @@ pub(super) struct Shorthand {
 }
 
 impl Shorthand {
-    /// Gives `value` the next of the bytes from 0x80 on.
+    /// Assigns `value` the next free code, counting from 0x80.
     pub(super) fn learn(&mut self, value: &impl Encode) {
         self.learned.push(value.to_message());
     }
 
-    /// Expands `input` up to its next 0xFF, or the like.
+    /// Expands `input` into `out`, up to the next code of 0xF0 or more.
     pub(super) fn expand(&self, input: &mut &[u8], out: &mut Message) {
         while let Ok(code @ ..0xF0) = input.try_get_u8() {
             let index = usize::from(code % 32);

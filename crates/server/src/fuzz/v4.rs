@@ -6,8 +6,8 @@ use flitfs_xdr::{Decoder, Encode, Message};
 
 use super::{Harness, procedure};
 
-/// Each call is a byte that picks its current file and how it uses the session, a count, and then
-/// for each operation a byte and its arguments in shorthand.
+/// Runs the COMPOUNDs in `input`. Each is a byte that picks its current file and how it uses the
+/// session, a count, and then for each operation an opcode byte and its arguments in shorthand.
 pub fn nfs4(mut input: &[u8]) -> usize {
     let mut session = SessionHarness::new();
     let mut successes = 0;
@@ -123,14 +123,14 @@ impl SessionHarness {
         session
     }
 
-    /// The results of an operation that succeeds by itself.
+    /// Runs `operation` alone in a COMPOUND, and returns its results. It must succeed.
     fn alone<O: Operation>(&mut self, operation: &O) -> Bytes {
         let results = self.compound(1, O::OPCODE.to_message().put(operation));
         assert!(results.starts_with(&[0; 4]), "{SET_UP}");
         results.slice(HEADER_BYTES + RESULT_BYTES..)
     }
 
-    /// The results of one that succeeds on the file.
+    /// Runs `operation` on the regular file, and returns its results. It must succeed.
     fn on_file<O: Operation>(&mut self, operation: &O) -> Bytes {
         let results = self.run(1, 1, O::OPCODE.to_message().put(operation));
         assert!(results.starts_with(&[0; 4]), "{SET_UP}");

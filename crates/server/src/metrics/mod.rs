@@ -1,4 +1,5 @@
-//! What a server counts, if it is [asked to](crate::Builder::metrics). Counting takes no lock.
+//! A server's metrics, which it keeps if it is [asked to](crate::Builder::metrics). Counting takes
+//! no lock.
 
 mod names;
 mod timing;
@@ -17,7 +18,7 @@ pub use flitfs_rpc::server::Totals;
 pub use self::timing::Timing;
 use self::timing::Timings;
 
-/// A server's counters. Every name in them is from a fixed set.
+/// A server's counters. Every name in them is from a fixed set, so no client can add one.
 #[derive(Debug, Default)]
 pub struct Metrics {
     pub(crate) traffic: Arc<Traffic>,
@@ -34,9 +35,9 @@ pub struct Metrics {
 pub struct ExportCounts {
     /// The directories that are served, to some or all of their clients.
     pub served: usize,
-    /// Those that are left out, for some or all of their clients.
+    /// The directories that are left out, for some or all of their clients.
     pub left_out: usize,
-    /// The [errors](crate::Exports::errors) that stand.
+    /// How many [errors](crate::Exports::errors) the file has at present.
     pub errors: usize,
 }
 
@@ -44,7 +45,7 @@ pub struct ExportCounts {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// A call that came again got its first reply, from NFSv3's reply cache or an NFSv4 slot.
+    /// A retransmitted call got its first reply again, from NFSv3's reply cache or an NFSv4 slot.
     ReplyCacheHit,
     /// An event loop read a file's data without waiting.
     ReadCacheHit,
@@ -53,13 +54,13 @@ pub enum Event {
 }
 
 impl Metrics {
-    /// For each procedure: its protocol, its name and its calls.
+    /// The protocol, the name and the timing of each procedure.
     pub fn calls(&self) -> impl Iterator<Item = (&'static str, &'static str, Timing)> {
         (names::calls().zip(self.calls.read()))
             .map(|((protocol, name), timing)| (protocol, name, timing))
     }
 
-    /// For each operation of NFSv4: its name and its runs.
+    /// The name and the timing of each NFSv4 operation.
     pub fn operations(&self) -> impl Iterator<Item = (&'static str, Timing)> {
         names::operations().zip(self.operations.read())
     }
@@ -74,7 +75,7 @@ impl Metrics {
         self.events.sum(|events| &events[event as usize])
     }
 
-    /// `None` unless an exports file is served.
+    /// How much of the exports file is served, or `None` if the server has no such file.
     pub fn exports(&self) -> Option<ExportCounts> {
         *self.exports.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -113,10 +114,11 @@ impl Metrics {
     }
 }
 
-/// A call that is running.
+/// Times one call.
 pub(crate) struct CallTimer<'a> {
     metrics: &'a Metrics,
     procedure: Procedure,
+    /// The offset in the results at which the call's status will be encoded.
     status_at: usize,
     start: Instant,
 }

@@ -1,4 +1,5 @@
-//! The fixed sets of procedures and operations. Whatever else a client sends shares one last row.
+//! The names of the procedures and operations, each of which has a row of counters. Anything else
+//! that a client sends is counted in one last row.
 
 use flitfs_nfs::v4::{self, Opcode};
 use flitfs_nfs::{Request, mount, v3};

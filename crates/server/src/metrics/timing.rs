@@ -6,20 +6,21 @@ use std::time::Duration;
 
 use flitfs_rpc::server::Striped;
 
-/// The runs of one procedure or operation.
+/// How often one procedure or operation ran, how often it failed, and how long it took.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Timing {
-    /// How many took up to each of [`Self::BOUNDS`] and more than the one before. The last has the rest.
+    /// A histogram of the durations. Each bucket counts the runs that took at most its entry in
+    /// [`Self::BOUNDS`], and longer than the entry before. The last bucket counts the rest.
     pub buckets: [u64; BUCKETS],
-    /// How many were refused, or ended with a status other than success.
+    /// How many runs were refused, or ended with a status other than success.
     pub errors: u64,
-    /// How long all took together.
+    /// The sum of all durations.
     pub total: Duration,
 }
 
 impl Timing {
-    /// From 4 µs to 4 s, each four times the last.
+    /// The upper bounds of the buckets: from 4 µs to 4 s, each four times the one before.
     pub const BOUNDS: [Duration; BUCKETS - 1] = {
         let (mut bounds, mut index) = ([Duration::ZERO; BUCKETS - 1], 0);
         while index < bounds.len() {
@@ -35,7 +36,7 @@ impl Timing {
     }
 }
 
-/// The runs of `N` procedures or operations.
+/// The counters behind the [`Timing`] of each of `N` procedures or operations.
 #[derive(Debug, Default)]
 pub(super) struct Timings<const N: usize>(Striped<Rows<N>>);
 

@@ -1,8 +1,8 @@
-//! Decides which reply to forget.
+//! Decides which reply to evict.
 //!
 //! The replies that matter are the last ones of a connection that broke, and they grow old while
-//! others stay busy. So room is not made at the cost of the oldest reply of all, but of the host
-//! that holds the most, and there of the connection that holds the most.
+//! other connections stay busy. Evicting the oldest reply of all would lose exactly those. So the
+//! victim is the oldest reply of the connection that has the most, on the host that has the most.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -13,7 +13,7 @@ use foldhash::HashMap;
 
 use super::{CallKey, ConnectionId};
 
-/// The answered calls, by who made them.
+/// The answered calls, grouped by host and by connection.
 #[derive(Default)]
 pub(super) struct EvictionQueue {
     hosts: HashMap<IpAddr, Host>,
@@ -22,7 +22,7 @@ pub(super) struct EvictionQueue {
 
 #[derive(Default)]
 struct Host {
-    /// The calls of each, oldest first. None is empty.
+    /// The calls of each connection, oldest first. No queue is empty.
     connections: HashMap<ConnectionId, VecDeque<(Instant, CallKey)>>,
     len: usize,
 }
@@ -40,7 +40,7 @@ impl EvictionQueue {
         self.len += 1;
     }
 
-    /// Takes the oldest call out of the largest share.
+    /// Removes the call that is to be evicted next.
     pub(super) fn pop(&mut self) -> Option<CallKey> {
         let host = self.hosts.values_mut().max_by_key(|host| host.len)?;
         let (&connection, calls) = (host.connections.iter_mut())
@@ -57,7 +57,8 @@ impl EvictionQueue {
         Some(key)
     }
 
-    /// Takes out the calls whose time `is_over`, and frees the room that shares no longer need.
+    /// Removes the calls whose time `is_over` and passes them to `forget`. It also shrinks the
+    /// queues that have too much spare capacity.
     pub(super) fn expire(
         &mut self,
         is_over: impl Fn(Instant) -> bool,

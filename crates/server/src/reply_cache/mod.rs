@@ -1,9 +1,9 @@
 //! The duplicate-request cache (RFC 1813 §4.5).
 //!
-//! A client that loses its connection sends its unanswered calls again on a new one. Those that
-//! must not run twice get the first reply from here. A call is known by its host, XID and contents,
-//! and not by its port, which changes with the connection. What is kept is the encoded results, so
-//! the transport lays them out afresh for the new call's chunks.
+//! A client that loses its connection sends its unanswered calls again on a new one. A call that
+//! must not run twice then gets its first reply from here. A call is identified by its host, XID
+//! and contents, but not by its port, which changes with the connection. The cache keeps only the
+//! encoded results, so the transport lays them out afresh for the new call's chunks.
 
 mod eviction;
 
@@ -26,17 +26,18 @@ pub(crate) struct ReplyCache {
     hasher: RandomState,
 }
 
-/// Tells a server's connections apart. It decides whose share a reply is in, not who gets it.
+/// Identifies a connection. It decides whose share of the cache a reply counts against, but a
+/// duplicate on any connection gets that reply.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub(crate) struct ConnectionId(pub(crate) u64);
 
-/// What became of an earlier call like this one.
+/// The result of looking for an earlier copy of a call.
 pub(crate) enum CacheLookup<'a> {
-    /// There was none. Run it, and hand in the results.
+    /// The call is new. Run it, and pass its results to [`PendingReply::finish`].
     Miss(PendingReply<'a>),
-    /// It is still running. Look again once it has ended.
+    /// The original is still running. Look again once it has ended.
     InProgress(Duplicate),
-    /// It finished with these results.
+    /// The original finished with these results.
     Hit(Box<[u8]>),
 }
 
@@ -48,7 +49,8 @@ pub(crate) struct Duplicate {
     pub(crate) is_redundant: bool,
 }
 
-/// The right to run a call. Dropping it passes the right on to a duplicate.
+/// The cache entry of a call that is running. If it is dropped unfinished, the entry is removed,
+/// and a duplicate may run the call instead.
 pub(crate) struct PendingReply<'a> {
     shard: &'a Shard,
     replies_max: usize,
@@ -65,7 +67,7 @@ impl ReplyCache {
         }
     }
 
-    /// Names a call. `contents` tells it from another that happens to have the same XID.
+    /// Makes the key of a call. `contents` tells it from another that happens to have the same XID.
     pub(crate) fn key(&self, client: IpAddr, xid: u32, contents: impl Hash) -> CallKey {
         CallKey {
             client,
@@ -74,7 +76,7 @@ impl ReplyCache {
         }
     }
 
-    /// Looks for an earlier call.
+    /// Looks for an earlier copy of the call. If there is none, the call is recorded as running.
     pub(crate) fn begin(
         &self,
         key: CallKey,
@@ -124,7 +126,7 @@ impl ReplyCache {
 }
 
 impl PendingReply<'_> {
-    /// Keeps `results` for duplicates. `now` is when their time starts to run out.
+    /// Keeps `results` for duplicates, for up to [`LIFETIME`] from `now`.
     pub(crate) fn finish(mut self, results: &[u8], connection: ConnectionId, now: Instant) {
         self.answer = Some((results.into(), connection, now));
     }
@@ -147,6 +149,7 @@ impl Drop for PendingReply<'_> {
     }
 }
 
+/// Identifies a call, and its duplicates.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub(crate) struct CallKey {
     client: IpAddr,
@@ -198,7 +201,8 @@ impl ShardTable {
 }
 
 const SHARDS: usize = 8;
-/// Twice the time after which Linux gives up on a connection and sends its calls again.
+/// How long a reply is kept: twice the time after which Linux gives up on a connection and sends
+/// its calls again.
 const LIFETIME: Duration = Duration::from_secs(120);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -276,7 +280,8 @@ mod tests {
         assert!((0..1000).filter(is_kept).eq(1000 - 64..1000));
     }
 
-    /// How many of a quiet client's 16 replies outlast 1000 that `busy` sends elsewhere.
+    /// How many of a quiet client's 16 replies survive 1000 other calls. `busy` gives the host and
+    /// the connection of each of those.
     fn survivors(busy: impl Fn(u32) -> (Ipv4Addr, ConnectionId)) -> usize {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         (0..16).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));

@@ -23,7 +23,7 @@ impl V3Handler<'_, '_> {
             Some(ctime) if ctime != convert::time(target.object.attributes.ctime) => {
                 Err(Status::NOT_SYNC.into())
             }
-            // The change that is under way may be about to move ctime.
+            // Another change is running, and may be about to move the ctime that was just compared.
             Some(_) if !target.change.is_first() => Err(Status::JUKEBOX.into()),
             _ => {
                 let changes = convert::set_attributes(call.attributes);

@@ -1,4 +1,4 @@
-//! Between the file system's types and those of the wire.
+//! Conversions between the file system's types and those of NFSv3.
 
 use flitfs_fs as fs;
 use flitfs_nfs::v3;

@@ -1,4 +1,4 @@
-//! What an NFSv3 or NFSACL call will need, judged from its start.
+//! Estimates the [`Demand`] of an NFSv3 or NFSACL call from the start of its arguments.
 
 use flitfs_nfs::{Request, nfsacl, v3};
 use flitfs_rpc::server::Demand;
@@ -7,6 +7,8 @@ use flitfs_xdr::{self as xdr, Decoder};
 
 use crate::wire::LISTING_BYTES_MAX;
 
+/// The call's account and the most that its reply can take. `account_of` maps a handle to its
+/// account.
 pub(crate) fn demand(
     procedure: Procedure,
     arguments: Decoder<'_>,
@@ -22,14 +24,16 @@ pub(crate) fn demand(
     }
 }
 
-/// Over RDMA a SYMLINK's target may come later, in a chunk. Until then the reply cache cannot tell
-/// whether it has run before, so it must not be put off: it would then run again, and fail.
+/// Whether this is a SYMLINK whose target has yet to arrive, in an RDMA Read chunk.
+///
+/// Without the target, the reply cache cannot tell whether the call has run before. So the call
+/// gets no account, and is never told to retry later: the retry would run it again, and fail.
 fn is_cut_short_symlink(procedure: Procedure, mut arguments: Decoder<'_>) -> bool {
     (procedure.program, procedure.number) == (v3::PROGRAM, v3::Symlink::NUMBER)
         && arguments.decode::<v3::Symlink>().is_err()
 }
 
-/// The most that the results can have besides handles and attributes.
+/// The most bytes that the results can hold besides handles and attributes.
 fn data_bytes(procedure: Procedure, mut arguments: Decoder<'_>) -> Result<usize, xdr::Error> {
     let page = |count: u32| count.min(LISTING_BYTES_MAX) as usize;
     Ok(match (procedure.program, procedure.number) {

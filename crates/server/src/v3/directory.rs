@@ -174,7 +174,8 @@ impl V3Handler<'_, '_> {
         })
     }
 
-    /// Takes an existing file for an unchecked CREATE. Like `open`, this sets only its size.
+    /// Answers an UNCHECKED CREATE with the file that already exists. Like open(2), it sets only
+    /// the size.
     async fn reuse_existing(
         &self,
         dir: &Object,
@@ -186,7 +187,7 @@ impl V3Handler<'_, '_> {
             .lookup(dir, name)
             .await
             .map_err(|error| match error {
-                // It was removed just now, so the same call will soon succeed.
+                // The file was removed just now, so the same call will soon succeed.
                 Error::NotFound => Error::TryLater,
                 error => error,
             })?;
@@ -205,7 +206,7 @@ impl V3Handler<'_, '_> {
                     },
                 )
                 .await?;
-            // The file has been changed, so this is no failure to try again later.
+            // The file has been changed by now, so a failure must not tell the client to retry.
             entry.attributes = self
                 .request
                 .attributes(&file)

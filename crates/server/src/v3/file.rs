@@ -23,7 +23,8 @@ impl V3Handler<'_, '_> {
         Ok(ReadLinkOk { attributes, target })
     }
 
-    /// The attributes are not optional here: without them, Linux misplaces data that came by RDMA.
+    /// The reply always has attributes, although RFC 1813 makes them optional: without them, Linux
+    /// misplaces data that came by RDMA.
     pub(super) async fn read(&self, call: Read) -> Reply<ReadOk, Option<Attributes>> {
         let (file, attributes) = self.resolve_with_attributes(&call.file).await?;
         let (data, eof) = self
@@ -54,7 +55,8 @@ impl V3Handler<'_, '_> {
             .await;
         let mut wcc = self.wcc(&target).await;
         let (count, verifier) = written.or_fail_with(wcc)?;
-        // A size that this write does not explain shows a local change too close for ctime to show.
+        // If this write does not explain the new size, a local process has changed the file too, so
+        // close in time that ctime does not show it.
         let end = offset + count as u64;
         let size = wcc.after.map(|after| after.size);
         wcc.before = (wcc.before).filter(|before| size == Some(before.size.max(end)));

@@ -40,7 +40,8 @@ impl V3Handler<'_, '_> {
         })
     }
 
-    /// Returns whether `page` reaches the end of the directory.
+    /// Fills `page` with the entries that follow the cookie `after`, and returns whether it reaches
+    /// the end of the directory.
     async fn fill(&self, page: &mut Page, dir: &Object, after: u64) -> Result<bool, FailureCause> {
         let is_searchable = self.request.open_directory(dir).await?;
         for (cookie, name) in DOTS {
@@ -114,7 +115,7 @@ impl V3Handler<'_, '_> {
     }
 }
 
-/// The entries of one reply, and the room that they have.
+/// The encoded entries of one reply, and the limits on their size.
 struct Page {
     is_plus: bool,
     /// Whether an entry has been left out.
@@ -123,7 +124,8 @@ struct Page {
     /// The length of the encoded results.
     bytes: usize,
     bytes_max: usize,
-    /// The part of that which READDIR would have taken for the entries.
+    /// The bytes of the entries without attributes and handles, which READDIRPLUS's `dircount`
+    /// limits.
     dir_bytes: usize,
     dir_bytes_max: usize,
 }
@@ -150,7 +152,7 @@ impl Page {
         // A word before each entry says that it follows.
         self.bytes += 4 + entry.len();
         self.dir_bytes += ENTRY_BYTES_MIN + padded(name.len());
-        // No buffer depends on `dir_count`, so it need not keep the first entry out.
+        // The client sizes no buffer by `dir_count`, so the first entry may exceed it.
         let is_enough = self.dir_bytes > self.dir_bytes_max && !self.entries.is_empty();
         self.is_full |= self.bytes > self.bytes_max || is_enough;
         if !self.is_full {
@@ -161,7 +163,8 @@ impl Page {
 
 /// The two entries that the back end leaves out, with their cookies.
 const DOTS: [(u64, &[u8]); 2] = [(1, b"."), (2, b"..")];
-/// Status, the directory's attributes, verifier, the end of the list and `eof`.
+/// The size of results without entries: the status, the directory's attributes, the verifier, the
+/// end of the list and `eof`.
 const EMPTY_BYTES: usize = 4 + (4 + Attributes::BYTES) + 8 + 4 + 4;
-/// File number, length of the name, and cookie.
+/// The size of an entry without its name: the fileid, the length of the name, and the cookie.
 const ENTRY_BYTES_MIN: usize = 8 + 4 + 8;

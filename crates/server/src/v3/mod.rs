@@ -1,5 +1,8 @@
-//! The NFSv3 front end (RFC 1813), with NFSACL: it decodes a call, asks the export, and encodes
-//! the answer.
+//! The NFSv3 front end (RFC 1813), with NFSACL. It decodes a call, has the export layer do the
+//! work, and encodes the results.
+//!
+//! [`V3Handler::start`] picks the procedure. An idempotent one simply runs. Any other goes through
+//! a [`ReplyCache`], so that a retransmission gets the first reply and does not run again.
 
 mod attributes;
 mod convert;
@@ -30,8 +33,10 @@ use crate::reply_cache::{CacheLookup, CallKey, ConnectionId, Duplicate, ReplyCac
 
 /// What NFSv3 remembers between calls.
 pub(crate) struct V3 {
-    /// Apart from the rest, whose replies a stream of writes would otherwise push out at once.
+    /// The replies to WRITE. They have a cache of their own, because a stream of writes would evict
+    /// all other replies at once.
     writes: ReplyCache,
+    /// The replies to the other procedures that are not idempotent.
     changes: ReplyCache,
 }
 
@@ -58,7 +63,7 @@ impl V3 {
         };
         let start = out.reduced().len();
         handler.start(out)?.await;
-        // Only a duplicate that needs no reply has no results.
+        // No results were encoded only if the call is a duplicate that needs no reply.
         if out.reduced().len() == start {
             return Err(Refusal::Dropped);
         }
@@ -66,7 +71,8 @@ impl V3 {
     }
 }
 
-/// A procedure that is under way. Each has a box of its own, so a small one copies little.
+/// The future of a procedure that was accepted. Each is boxed by itself, so that a small procedure
+/// does not pay for copying the state of the largest.
 type ProcedureFuture<'a> = Result<BoxFuture<'a, ()>, Refusal>;
 
 /// One call being served. Each procedure is a method, in the module of its kind.
@@ -78,6 +84,8 @@ struct V3Handler<'a, 'c> {
 }
 
 impl<'c> V3Handler<'_, 'c> {
+    /// Decodes the arguments, and returns the future that runs the procedure and appends its
+    /// results to `out`.
     fn start<'s>(&'s self, out: &'s mut Message) -> ProcedureFuture<'s> {
         if self.call.procedure.program == flitfs_nfs::nfsacl::PROGRAM {
             return match self.call.procedure.number {
@@ -112,7 +120,7 @@ impl<'c> V3Handler<'_, 'c> {
         }
     }
 
-    /// Runs a procedure that may be repeated.
+    /// Runs an idempotent procedure, without the reply cache.
     fn run<'s, P, T, R>(
         &'s self,
         procedure: impl FnOnce(&'s Self, P) -> R + Send + 's,
@@ -133,7 +141,7 @@ impl<'c> V3Handler<'_, 'c> {
         }))
     }
 
-    /// Runs a procedure that must not be repeated.
+    /// Runs a procedure that must not be repeated, through the reply cache.
     fn run_once<'s, P, T, R>(
         &'s self,
         procedure: impl FnOnce(&'s Self, P) -> R + Send + 's,
@@ -157,6 +165,7 @@ impl<'c> V3Handler<'_, 'c> {
         }))
     }
 
+    /// Like [`Self::run_once`], but for WRITE, whose key covers only the start of its data.
     fn run_write<'s>(&'s self, out: &'s mut Message) -> ProcedureFuture<'s> {
         let cache = &self.v3.writes;
         if self.call.must_retry_later {
@@ -182,8 +191,11 @@ impl<'c> V3Handler<'_, 'c> {
         }))
     }
 
-    /// Answers JUKEBOX. Too little of the call may have arrived to find it in `cache`, so it waits
-    /// for any of which it may be a duplicate: the client's next try must not overtake that one.
+    /// Answers JUKEBOX, for a call whose account is stalled.
+    ///
+    /// Too little of the call may have arrived to compute its key in `cache`. So this first waits
+    /// for any running call with the same XID, which may be its original: the client's next try
+    /// must not overtake that call.
     fn retry_later<'s, P: v3::Procedure>(
         &'s self,
         cache: Option<&'s ReplyCache>,
@@ -201,8 +213,9 @@ impl<'c> V3Handler<'_, 'c> {
         }))
     }
 
-    /// Returns false if the duplicate needs no reply, or its connection ends first. A client repeats
-    /// a stalled call every minute, and those duplicates must not pile up.
+    /// Waits for the original of a duplicate call to end. Returns false if the duplicate needs no
+    /// reply, or if its connection ends first. A client repeats a stalled call every minute, and
+    /// those duplicates must not pile up.
     async fn await_original(&self, duplicate: Duplicate) -> bool {
         if duplicate.is_redundant && self.call.transport == Transport::Tcp {
             return false;
@@ -227,6 +240,7 @@ impl<'c> V3Handler<'_, 'c> {
         cache.key(self.request.client(), self.call.xid, contents)
     }
 
+    /// Runs `procedure` and caches its results, unless `cache` has or will have them already.
     async fn deduplicate<P: v3::Procedure, T: Encode, R>(
         &self,
         cache: &ReplyCache,
@@ -257,7 +271,7 @@ impl<'c> V3Handler<'_, 'c> {
         let reply = procedure().await;
         let (outcome, start) = (self.outcome::<P, T>(reply), out.reduced().len());
         out.put(&outcome);
-        // JUKEBOX asks for this very call again, which must then run.
+        // JUKEBOX is not cached: it asks for this very call again, which must then run.
         if !matches!(outcome, Outcome::Failed(Status::JUKEBOX, _)) {
             pending.finish(&out.reduced()[start..], self.connection, Instant::now());
         }
@@ -275,8 +289,9 @@ impl<'c> V3Handler<'_, 'c> {
     }
 }
 
-/// What the procedures share.
+/// Helpers for the procedures.
 impl<'a> V3Handler<'a, '_> {
+    /// Verifies `handle`, and resolves its file.
     async fn resolve(&self, handle: &Handle) -> Result<Object, FailureCause> {
         Ok(self
             .request
@@ -284,7 +299,8 @@ impl<'a> V3Handler<'a, '_> {
             .await?)
     }
 
-    /// Resolves a file for a question. Its attributes go with the answer, and with a failure too.
+    /// Resolves a file for a procedure that does not change it. Also returns its post-operation
+    /// attributes, which go in the reply even if the procedure fails.
     async fn resolve_with_attributes(
         &self,
         handle: &Handle,
@@ -294,7 +310,8 @@ impl<'a> V3Handler<'a, '_> {
         Ok((object, Some(attributes)))
     }
 
-    /// Resolves a file for a change. Its [`Self::wcc`] is reported whether that works or not.
+    /// Resolves a file that is about to be changed. Its [`Self::wcc`] goes in the reply whether the
+    /// change succeeds or not.
     async fn resolve_for_change(&self, handle: &Handle) -> Result<ChangeTarget<'a>, FailureCause> {
         let id = self.request.verify(handle.as_bytes())?;
         let change = self.request.begin_change(&id);
@@ -304,6 +321,8 @@ impl<'a> V3Handler<'a, '_> {
         })
     }
 
+    /// The weak cache consistency data for a change that has ended. The attributes from before it
+    /// are left out if another change may have overlapped.
     async fn wcc(&self, ChangeTarget { object, change }: &ChangeTarget<'_>) -> Wcc {
         let after = self.request.attributes(object).await.ok();
         let is_alone = after.is_some_and(|after| change.is_alone(after.ctime));
@@ -320,9 +339,9 @@ struct ChangeTarget<'a> {
     change: Change<'a>,
 }
 
-/// About 5 MiB: the windows of 128 Linux clients, all full at once.
+/// Enough for the windows of 128 Linux clients, all full at once. It takes about 5 MiB.
 const WRITE_REPLIES_MAX: usize = 16 * 1024;
-/// About 16 MiB.
+/// A full cache of this many replies takes about 16 MiB.
 const CHANGE_REPLIES_MAX: usize = 32 * 1024;
 /// How much of a write's data helps to tell it from another with the same XID, file and range.
 const WRITE_SAMPLE_BYTES: usize = 4096;

@@ -83,7 +83,8 @@ impl V3Handler<'_, '_> {
         Ok(())
     }
 
-    /// In this protocol every file has an access ACL, if only that of its mode.
+    /// Reads one of the file's ACLs. In NFSACL every file has an access ACL, so a file without one
+    /// gets the ACL that is equivalent to its mode.
     async fn acl(&self, object: &Object, kind: AclKind) -> fs::Result<PosixAcl> {
         let acl = self.request.posix_acl(object, kind).await?;
         if acl.is_empty() && kind == AclKind::Access {
@@ -93,7 +94,8 @@ impl V3Handler<'_, '_> {
     }
 }
 
-/// Puts the entries in Linux's order, and drops the mask that the protocol adds to a minimal ACL.
+/// Converts an ACL from the wire. It puts the entries in Linux's order, and drops the mask that the
+/// protocol adds to a minimal ACL.
 fn from_wire(acl: &Acl) -> fs::Result<PosixAcl> {
     if acl.entries.len() > ENTRIES_MAX {
         return Err(Error::Invalid);

@@ -1,4 +1,4 @@
-//! How a procedure fails.
+//! The failure of a procedure: its status, and the results that NFSv3 sends even then.
 
 use flitfs_fs::Error;
 use flitfs_nfs::v3::Status;
@@ -13,7 +13,7 @@ pub(super) struct Failure<B> {
     pub(super) body: B,
 }
 
-/// Lets `?` fail with no attributes, which every procedure may.
+/// Lets `?` fail a procedure without attributes, which NFSv3 always allows.
 impl<B: Default, C: Into<FailureCause>> From<C> for Failure<B> {
     fn from(cause: C) -> Self {
         cause.into().with(B::default())
@@ -34,7 +34,7 @@ impl<T, C: Into<FailureCause>> OrFailWith<T> for Result<T, C> {
 #[derive(Clone, Copy)]
 pub(super) enum FailureCause {
     Fs(Error),
-    /// A failure that only this protocol knows.
+    /// A status for which the file system has no error.
     Protocol(Status),
 }
 
