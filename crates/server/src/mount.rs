@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use flitfs_fs::{self as fs, Error};
 use flitfs_nfs::mount::{self, Dump, Exports, Mount, MountEntry, Mounted, Unmount, UnmountAll};
@@ -12,6 +11,7 @@ use flitfs_nfs::{Outcome, Request};
 use flitfs_rpc::Refusal;
 use flitfs_rpc::server::Call;
 use flitfs_xdr::{List, Message};
+use parking_lot::Mutex;
 
 use crate::export::{ExportTable, FileId, RequestContext, ServedExport};
 
@@ -39,12 +39,13 @@ impl MountService {
             Dump::NUMBER => self.dump(results),
             Unmount::NUMBER => {
                 let Unmount { path } = call.arguments.decode()?;
-                let (mut mounts, key) = (self.lock(), (client, path.to_vec()));
+                let key = (client, path.to_vec());
+                let mut mounts = self.0.lock();
                 if let Some(count @ 2..) = mounts.remove(&key) {
                     mounts.insert(key, count - 1);
                 }
             }
-            UnmountAll::NUMBER => self.lock().retain(|(host, _), _| *host != client),
+            UnmountAll::NUMBER => self.0.lock().retain(|(host, _), _| *host != client),
             Exports::NUMBER => exports(&request.view.table, results),
             _ => return Err(Refusal::ProcedureUnavailable),
         }
@@ -65,7 +66,7 @@ impl MountService {
                 return Outcome::Failed(status(error), ());
             }
         };
-        let mut mounts = self.lock();
+        let mut mounts = self.0.lock();
         if mounts.len() < MOUNTS_MAX {
             let count = mounts.entry((request.client(), path.to_vec())).or_default();
             *count = count.saturating_add(1);
@@ -77,7 +78,7 @@ impl MountService {
     }
 
     fn dump(&self, results: &mut Message) {
-        let mounts = self.lock();
+        let mounts = self.0.lock();
         let named: Vec<_> = mounts
             .keys()
             .map(|(host, path)| (host.to_string(), path))
@@ -87,10 +88,6 @@ impl MountService {
             path,
         });
         results.put(&List(entries.collect()));
-    }
-
-    fn lock(&self) -> MutexGuard<'_, MountCounts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -19,10 +19,10 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use flitfs_fs::Timestamp;
 use foldhash::fast::RandomState;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::change::nanoseconds;
 
@@ -116,8 +116,7 @@ impl ChangeAttributes {
 
     fn shard(&self, id: impl Hash) -> (u64, MutexGuard<'_, Shard>) {
         let key = self.hasher.hash_one(id);
-        let shard = self.shards[key as usize % SHARDS].lock();
-        (key, shard.unwrap_or_else(PoisonError::into_inner))
+        (key, self.shards[key as usize % SHARDS].lock())
     }
 }
 
@@ -218,7 +217,7 @@ mod tests {
         (1..capacity as u64 * 3 / 2).for_each(|other| table.note_change(other, at(0)));
         let len = |shard: MutexGuard<Shard>| shard.recent.len() + shard.older.len();
         let shards = table.shards.iter();
-        assert!(shards.map(|it| len(it.lock().unwrap())).sum::<usize>() <= capacity);
+        assert!(shards.map(|shard| len(shard.lock())).sum::<usize>() <= capacity);
         assert_ne!(table.get(id, at(0), at(60)), first);
         assert_ne!(table.get(id, at(0), at(0)), first);
     }

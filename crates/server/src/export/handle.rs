@@ -17,6 +17,7 @@ use std::hash::Hasher;
 use flitfs_fs::{Error, FileId};
 use flitfs_nfs::v3::Handle;
 use siphasher::sip128::{Hasher128, SipHasher24};
+use subtle::ConstantTimeEq;
 
 /// Signs and verifies the handles of one export.
 pub(super) struct HandleSigner {
@@ -81,14 +82,19 @@ impl HandleSigner {
     }
 
     pub(super) fn verify(&self, handle: &[u8]) -> Result<FileId, HandleError> {
-        let (signed, mac) = handle.split_last_chunk().ok_or(HandleError::Malformed)?;
+        let (signed, mac) = handle
+            .split_last_chunk::<MAC_BYTES>()
+            .ok_or(HandleError::Malformed)?;
         let id = signed
             .get(HEADER_BYTES..)
             .and_then(FileId::new)
             .ok_or(HandleError::Malformed)?;
-        equal_in_constant_time(mac, &self.mac(signed))
-            .then_some(id)
-            .ok_or(HandleError::Foreign)
+        // The comparison takes constant time, so that its timing does not help to guess a MAC.
+        if self.mac(signed).ct_eq(mac).into() {
+            Ok(id)
+        } else {
+            Err(HandleError::Foreign)
+        }
     }
 
     fn mac(&self, signed: &[u8]) -> [u8; MAC_BYTES] {
@@ -97,11 +103,6 @@ impl HandleSigner {
         let [mac @ .., _, _, _, _] = hasher.finish128().as_bytes();
         mac
     }
-}
-
-fn equal_in_constant_time(a: &[u8; MAC_BYTES], b: &[u8; MAC_BYTES]) -> bool {
-    let difference = a.iter().zip(b).fold(0, |bits, (a, b)| bits | (a ^ b));
-    std::hint::black_box(difference) == 0
 }
 
 const VERSION: u8 = 1;

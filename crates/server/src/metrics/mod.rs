@@ -4,14 +4,15 @@
 mod names;
 mod timing;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use flitfs_nfs::v4::Opcode;
 use flitfs_rpc::server::{Striped, Traffic};
 use flitfs_rpc::{Procedure, Refusal, Transport};
 use flitfs_xdr::Message;
+use parking_lot::Mutex;
 
 pub use flitfs_rpc::server::Totals;
 
@@ -77,7 +78,7 @@ impl Metrics {
 
     /// How much of the exports file is served, or `None` if the server has no such file.
     pub fn exports(&self) -> Option<ExportCounts> {
-        *self.exports.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.exports.lock()
     }
 
     /// How many exports are [stalled](crate::Stalls).
@@ -90,7 +91,7 @@ impl Metrics {
     }
 
     pub(crate) fn set_exports(&self, counts: ExportCounts) {
-        *self.exports.lock().unwrap_or_else(PoisonError::into_inner) = Some(counts);
+        *self.exports.lock() = Some(counts);
     }
 
     pub(crate) fn count(&self, event: Event) {
