@@ -92,10 +92,10 @@ impl MountService {
 }
 
 async fn walk(request: &RequestContext<'_>, path: &[u8]) -> fs::Result<FileId> {
-    match path.len() <= mount::PATH_BYTES_MAX {
-        true => request.mount(path).await,
-        false => Err(Error::NameTooLong),
+    if path.len() > mount::PATH_BYTES_MAX {
+        return Err(Error::NameTooLong);
     }
+    request.mount(path).await
 }
 
 fn exports(table: &ExportTable, results: &mut Message) {

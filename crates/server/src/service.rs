@@ -101,7 +101,8 @@ impl Nfs {
         call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
-        let (peer, procedure) = (&connection.peer_access.peer, call.procedure);
+        let peer = &connection.peer_access.peer;
+        let procedure = call.procedure;
         if procedure.number == NULL {
             return Ok(());
         }
@@ -146,10 +147,8 @@ impl Nfs {
         call: &Call<'_>,
     ) -> Arc<Admission> {
         let demand = self.demand(connection, protocol, call.procedure, call.arguments.clone());
-        let (peer_access, tag) = (
-            &connection.peer_access,
-            demand.account.map(|it| Account::from(it).export),
-        );
+        let peer_access = &connection.peer_access;
+        let tag = demand.account.map(|account| Account::from(account).export);
         let admitting = async {
             let admission = self.access_control.judge(peer_access).await;
             // An NFS call that names no export, such as a lease renewal, waits for none.
@@ -166,7 +165,8 @@ impl Nfs {
     /// Runs `work`, which a call must finish before it can renew its lease. While `work` is
     /// waiting, the leases of the peer's host are kept from expiring.
     async fn with_leases_paused<T>(&self, peer: &Peer, work: impl Future<Output = T>) -> T {
-        let (mut work, mut pause) = (pin!(work), None);
+        let mut work = pin!(work);
+        let mut pause = None;
         poll_fn(|cx| {
             let outcome = work.as_mut().poll(cx);
             if outcome.is_pending() {

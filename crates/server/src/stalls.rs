@@ -32,20 +32,20 @@ impl Stalls {
     /// [shutdown](crate::Server::shutdown), those on which it left calls unanswered.
     pub fn paths(&self) -> Vec<PathBuf> {
         let unanswered = self.unanswered.get().cloned();
-        unanswered.unwrap_or_else(|| self.paths_of(|it| it.is_stalled))
+        unanswered.unwrap_or_else(|| self.paths_of(|export| export.is_stalled))
     }
 
     /// Records which exports still have calls waiting, when a server that is stopping gives up on
     /// them.
     pub(crate) fn note_unanswered(&self) {
         self.unanswered
-            .get_or_init(|| self.paths_of(|it| it.has_waited(UNANSWERED_AFTER)));
+            .get_or_init(|| self.paths_of(|export| export.has_waited(UNANSWERED_AFTER)));
     }
 
     fn paths_of(&self, is_wanted: impl Fn(&&WatchedExport) -> bool) -> Vec<PathBuf> {
         let watched = self.watched.lock();
         let wanted = watched.iter().filter(is_wanted);
-        wanted.map(|it| it.path.clone()).collect()
+        wanted.map(|export| export.path.clone()).collect()
     }
 
     pub(crate) fn watch(&self, path: &Path, store: &Arc<Store>) {
@@ -71,7 +71,8 @@ impl Stalls {
 impl WatchedExport {
     /// Logs when the export stalls or recovers, and returns whether its back end still exists.
     fn update(&mut self) -> bool {
-        let (is_stalled, path) = (self.has_waited(STALLED_AFTER), &self.path);
+        let is_stalled = self.has_waited(STALLED_AFTER);
+        let path = &self.path;
         if is_stalled && !self.is_stalled {
             warn!("{path:?} is stalled: a call has waited {STALLED_AFTER:?} for its file system");
         } else if self.is_stalled && !is_stalled {

@@ -54,7 +54,10 @@ pub(crate) fn acl_entries(acl: &PosixAcl, kind: AclKind, file: &fs::Attributes) 
             permissions,
         }
     };
-    let entries = acl.0.iter().map(|it| convert(it.tag, it.permissions));
+    let entries = acl
+        .0
+        .iter()
+        .map(|entry| convert(entry.tag, entry.permissions));
     let mut entries: Vec<_> = entries.collect();
     if acl.permissions(AclTag::Mask).is_none() {
         let group = acl.permissions(AclTag::OwningGroup);

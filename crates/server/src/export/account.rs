@@ -42,7 +42,8 @@ impl From<Account> for u64 {
 
 impl From<u64> for Account {
     fn from(number: u64) -> Self {
-        let (export, bucket) = ((number >> 8) as ExportTag, number as u8);
+        let export = (number >> 8) as ExportTag;
+        let bucket = number as u8;
         Self { export, bucket }
     }
 }

@@ -15,20 +15,17 @@ impl RequestContext<'_> {
             return Ok(object.attributes);
         }
         let context = self.file_context(object)?;
+        let cx = context.as_caller();
         context
-            .map_attributes(
-                context
-                    .fs
-                    .attributes(&context.as_caller(), context.node)
-                    .await?,
-            )
+            .map_attributes(context.fs.attributes(&cx, context.node).await?)
             .await
     }
 
     /// NFSv4's change attribute for the file that has `attributes`. The back end's own value is
     /// used if it has one.
     pub(crate) fn change_attribute(&self, id: &FileId, attributes: &Attributes) -> u64 {
-        let (change_attributes, key) = (&self.shared.change_attributes, self.change_key(id));
+        let change_attributes = &self.shared.change_attributes;
+        let key = self.change_key(id);
         let from_ctime = || change_attributes.get(key, attributes.ctime, Timestamp::now());
         attributes.change.unwrap_or_else(from_ctime)
     }
@@ -40,10 +37,8 @@ impl RequestContext<'_> {
         }
         let context = self.file_context(object)?;
         let by_mode = context.evaluate(permission::granted).await?;
-        let by_fs = context
-            .fs
-            .access(&context.as_caller(), context.node)
-            .await?;
+        let cx = context.as_caller();
+        let by_fs = context.fs.access(&cx, context.node).await?;
         // Writing to a device, FIFO or socket happens on the client, and changes nothing here.
         let is_stored = matches!(
             object.attributes.file_type,
@@ -62,10 +57,8 @@ impl RequestContext<'_> {
             return Ok(PosixAcl::default());
         }
         let context = self.file_context(object)?;
-        context
-            .fs
-            .posix_acl(&context.as_caller(), context.node, kind)
-            .await
+        let cx = context.as_caller();
+        context.fs.posix_acl(&cx, context.node, kind).await
     }
 
     /// Sets an ACL of `object`, or removes it if `acl` is empty.
@@ -80,7 +73,8 @@ impl RequestContext<'_> {
     ) -> Result<()> {
         let context = self.file_context(object)?;
         context.ensure_writable()?;
-        let (file, present) = (&object.attributes, self.posix_acl(object, kind).await?);
+        let file = &object.attributes;
+        let present = self.posix_acl(object, kind).await?;
         // Linux's client sets the inherited ACL on each new file. Setting it again would cost a
         // flush, and clear the set-group-ID bit if the caller is not in the file's group.
         if *acl == present {
@@ -101,11 +95,10 @@ impl RequestContext<'_> {
             _ => {}
         }
         context.check(permission::change_acl).await?;
+        let cx = context.as_caller();
         self.apply_change(
             &[object.id],
-            context
-                .fs
-                .set_posix_acl(&context.as_caller(), context.node, kind, acl),
+            context.fs.set_posix_acl(&cx, context.node, kind, acl),
         )
         .await
     }
@@ -115,7 +108,8 @@ impl RequestContext<'_> {
             return Ok(Usage::default());
         }
         let context = self.file_context(object)?;
-        context.fs.usage(&context.as_caller(), context.node).await
+        let cx = context.as_caller();
+        context.fs.usage(&cx, context.node).await
     }
 
     pub(crate) async fn limits(&self, object: &Object) -> Result<Limits> {
@@ -123,7 +117,8 @@ impl RequestContext<'_> {
             return Ok(Limits::default());
         }
         let context = self.file_context(object)?;
-        context.fs.limits(&context.as_caller(), context.node).await
+        let cx = context.as_caller();
+        context.fs.limits(&cx, context.node).await
     }
 
     pub(crate) async fn set_attributes(
@@ -146,11 +141,10 @@ impl RequestContext<'_> {
         let changes = context
             .check(|caller, file| permission::set_attributes(caller, file, object.opened, changes))
             .await?;
+        let cx = context.as_caller();
         self.apply_change(
             &[object.id],
-            context
-                .fs
-                .set_attributes(&context.as_caller(), context.node, &changes),
+            context.fs.set_attributes(&cx, context.node, &changes),
         )
         .await
     }

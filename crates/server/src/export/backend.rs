@@ -235,14 +235,16 @@ macro_rules! methods {
 }
 
 methods! {
-    resolve(id: &'a FileId) -> Result<(Node, Attributes)> = (id).map(|found| erase(found, F::volume(id)));
+    resolve(id: &'a FileId) -> Result<(Node, Attributes)>
+        = (id).map(|found| erase(found, F::volume(id)));
     attributes(node: &'a Node) -> Result<Attributes> = (node.of::<F>());
     lookup(dir: &'a Node, name: Name<'a>) -> Result<Entry> = (dir.of::<F>(), name);
     parent(dir: &'a Node) -> Result<Entry> = (dir.of::<F>());
     read_dir(dir: &'a Node, after: Cookie, listing: &'a mut Listing) -> Result<()>
         = (dir.of::<F>(), after, listing);
     read(file: &'a Node, offset: u64, len: usize) -> Result<Bytes> = (file.of::<F>(), offset, len);
-    sendfile_source(file: &'a Node, offset: u64, len: usize) -> Option<Arc<File>> = (file.of::<F>(), offset, len);
+    sendfile_source(file: &'a Node, offset: u64, len: usize) -> Option<Arc<File>>
+        = (file.of::<F>(), offset, len);
     read_link(link: &'a Node) -> Result<Vec<u8>> = (link.of::<F>());
     access(node: &'a Node) -> Result<Access> = (node.of::<F>());
     acl(node: &'a Node) -> Result<Option<Access>> = (node.of::<F>());
@@ -266,12 +268,13 @@ methods! {
         = (from_dir.of::<F>(), from, to_dir.of::<F>(), to);
     prepare_open(dir: &'a Node) -> Result<()> = (dir.of::<F>());
     open(file: &'a Node, access: Access) -> Result<Option<Box<dyn OpenFile<Node>>>>
-        = (file.of::<F>(), access).map(|open| open.map(|it| erase_open(it, file.volume)));
+        = (file.of::<F>(), access).map(|open| open.map(|open| erase_open(open, file.volume)));
     lock_holder(file: &'a Node, kind: LockKind) -> Result<Option<Box<dyn LockHolder>>>
         = (file.of::<F>(), kind);
     test_lock(file: &'a Node, lock: Lock) -> Result<Option<Lock>> = (file.of::<F>(), lock);
     watch(file: &'a Node, on_break: OnBreak) -> Option<Watch> = (file.of::<F>(), on_break);
-    seek(file: &'a Node, offset: u64, what: Seek) -> Result<Option<u64>> = (file.of::<F>(), offset, what);
+    seek(file: &'a Node, offset: u64, what: Seek) -> Result<Option<u64>>
+        = (file.of::<F>(), offset, what);
     allocate(file: &'a Node, offset: u64, len: u64) -> Result<()> = (file.of::<F>(), offset, len);
     deallocate(file: &'a Node, offset: u64, len: u64) -> Result<()> = (file.of::<F>(), offset, len);
     copy(from: (&'a Node, u64), to: (&'a Node, u64), len: u64) -> Result<u64>

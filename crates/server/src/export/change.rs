@@ -88,7 +88,8 @@ mod tests {
 
     #[test]
     fn changes_that_overlap_are_not_alone_and_later_ones_are() {
-        let (changes, id) = (ChangeTracker::new(), 1);
+        let changes = ChangeTracker::new();
+        let id = 1;
         let outer = changes.begin(id);
         assert!(outer.is_alone(outer.began));
         assert!(!changes.begin(id).is_alone(outer.began));

@@ -46,6 +46,7 @@ struct Shard {
 enum Record {
     /// We changed the file at this time, and nobody has asked for its change attribute since.
     Changed { at: u64 },
+    /// The file was given the odd `number` while it had this `ctime`.
     Allocated {
         ctime: u64,
         number: u64,
@@ -76,19 +77,23 @@ impl ChangeAttributes {
             0 => SETTLING_NANOSECONDS,
             _ => TICK_NANOSECONDS,
         };
-        let (ctime, now) = (nanoseconds(ctime), nanoseconds(now));
+        let ctime = nanoseconds(ctime);
+        let now = nanoseconds(now);
         // A back end that keeps no times leaves them at zero.
         let is_old = ctime != 0 && ctime + SETTLING_NANOSECONDS < now;
         let is_in_tick = now <= ctime + tick;
-        let (ctime, now) = (ctime as u64, now as u64);
+        let ctime = ctime as u64;
+        let now = now as u64;
         let (key, mut shard) = self.shard(id);
         let known = shard.recent.get(&key).or_else(|| shard.older.get(&key));
         let (number, is_provisional) = match known.copied() {
             Some(Record::Allocated {
-                ctime: at,
+                ctime: known_ctime,
                 number,
                 is_provisional,
-            }) if at == ctime && (is_in_tick || !is_provisional) => (number, is_provisional),
+            }) if known_ctime == ctime && (is_in_tick || !is_provisional) => {
+                (number, is_provisional)
+            }
             Some(Record::Changed { at }) => {
                 let is_ours = ctime <= at && now <= at + TICK_NANOSECONDS as u64;
                 (self.allocate(now), is_in_tick && !is_ours)
@@ -153,7 +158,8 @@ mod tests {
 
     #[test]
     fn the_change_attribute_moves_with_each_change_in_one_tick_and_only_then() {
-        let (table, id) = (ChangeAttributes::new(), 1);
+        let table = ChangeAttributes::new();
+        let id = 1;
         let mut seen = HashSet::new();
         for _ in 0..100 {
             table.note_change(id, at(0));
@@ -178,7 +184,8 @@ mod tests {
             [(millis(4), millis(7), millis(500)), (at(0), at(1), at(4))]
         {
             for earlier_change in [None, Some(at(-1))] {
-                let (table, id) = (ChangeAttributes::new(), 1);
+                let table = ChangeAttributes::new();
+                let id = 1;
                 if let Some(time) = earlier_change {
                     table.note_change(id, time);
                 }
@@ -196,7 +203,8 @@ mod tests {
 
     #[test]
     fn a_restart_brings_no_number_back_and_leaves_quiet_files_alone() {
-        let (before, id) = (ChangeAttributes::new(), 1);
+        let before = ChangeAttributes::new();
+        let id = 1;
         let quiet = before.get(2, at(-60), at(0));
         let mut seen = HashSet::from([before.get(id, at(0), at(0))]);
         before.note_change(id, at(0));
@@ -210,7 +218,8 @@ mod tests {
 
     #[test]
     fn memory_is_bounded_and_forgetting_brings_no_number_back() {
-        let (table, id) = (ChangeAttributes::new(), 0u64);
+        let table = ChangeAttributes::new();
+        let id = 0u64;
         let first = table.get(id, at(0), at(0));
         table.note_change(id, at(0));
         let capacity = 2 * SHARDS * SHARD_FILES;

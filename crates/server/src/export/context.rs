@@ -80,10 +80,11 @@ impl RequestContext<'_> {
         &'a self,
         files: [&'a Object; 2],
     ) -> Result<[FileContext<'a>; 2]> {
-        match files[0].id.export == files[1].id.export {
-            true => Ok([self.file_context(files[0])?, self.file_context(files[1])?]),
-            false => Err(Error::CrossDevice),
+        let [first, second] = files;
+        if first.id.export != second.id.export {
+            return Err(Error::CrossDevice);
         }
+        Ok([self.file_context(first)?, self.file_context(second)?])
     }
 
     /// The context for the export through which `id` was reached.
@@ -99,10 +100,8 @@ impl RequestContext<'_> {
         position: usize,
         governing_export: usize,
     ) -> Result<ExportContext<'_>> {
-        let (export, options) = (
-            &self.view.table.exports[position],
-            self.checked_options(governing_export)?,
-        );
+        let export = &self.view.table.exports[position];
+        let options = self.checked_options(governing_export)?;
         Ok(ExportContext {
             request: self,
             position,
@@ -236,8 +235,9 @@ impl ExportContext<'_> {
     /// Logs a refusal and the advice on it. The line names the export, unless its path is `/`, as
     /// it is for a directory that is served alone.
     pub(super) fn log_refusal(&self, why: impl std::fmt::Display, advice: &str) {
-        let (request, path) = (self.request, &self.export.paths[0]);
-        if self.export.paths[0].parent().is_some() {
+        let request = self.request;
+        let path = &self.export.paths[0];
+        if path.parent().is_some() {
             request.log_refusal(format_args!("{path:?}: {why}; {advice}"));
         } else {
             request.log_refusal(format_args!("{why}; {advice}"));

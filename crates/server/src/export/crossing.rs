@@ -40,10 +40,10 @@ impl RequestContext<'_> {
         let context = self.export_context(position, position)?;
         if id.file == context.fs.root() {
             let path = &context.export.paths[0];
-            return Ok(match self.v4_root_path() == Ok(path) {
-                true => file.fileid,
-                false => synthetic_fileid(ExportTree::number(path)),
-            });
+            if self.v4_root_path() == Ok(path) {
+                return Ok(file.fileid);
+            }
+            return Ok(synthetic_fileid(ExportTree::number(path)));
         }
         let store = &context.export.store;
         let top_fsid = store.client_fsid(store.top_fsid(&context.as_caller()).await?);
@@ -52,10 +52,11 @@ impl RequestContext<'_> {
         }
         let (node, own) = context.fs.resolve(&context.as_caller(), &id.file).await?;
         let parent = context.fs.parent(&context.as_caller(), &node).await?;
-        Ok(match parent.attributes.fsid == own.fsid {
-            true => file.fileid,
-            false => synthetic_fileid(own.fsid),
-        })
+        if parent.attributes.fsid == own.fsid {
+            Ok(file.fileid)
+        } else {
+            Ok(synthetic_fileid(own.fsid))
+        }
     }
 
     /// The parent of `path` in NFSv4's name space, where `path` is an export or a pseudo directory.
@@ -64,11 +65,11 @@ impl RequestContext<'_> {
         Box::pin(async move {
             let top = self.v4_root_path().ok();
             let top = top.filter(|_| self.protocol == Protocol::V4);
-            let Some(way) = top.and_then(|top| path.parent()?.strip_prefix(top).ok()) else {
+            let Some(relative) = top.and_then(|top| path.parent()?.strip_prefix(top).ok()) else {
                 return Ok(None);
             };
             let mut dir = self.root().await?;
-            for name in way {
+            for name in relative {
                 let child = self.lookup(&dir, name.as_bytes()).await?;
                 dir = self.resolve(child.id).await?;
             }
@@ -86,13 +87,20 @@ impl RequestContext<'_> {
     /// there is no pseudo file system above it, and a client without such an export has no root.
     fn v4_root_path(&self) -> Result<&Path> {
         let table = &self.view.table;
-        let is_own = |&it: &usize| self.view.options(it).is_some_and(|it| it.fsid == Some(0));
+        let is_own = |&position: &usize| {
+            self.view
+                .options(position)
+                .is_some_and(|options| options.fsid == Some(0))
+        };
         let served = table.roots.iter().copied().find(is_own);
         let served = served.map(|position| &table.exports[position].paths[0]);
         // A root that is excluded for the client is still where its name space starts, so that the
         // exports inside keep their paths.
-        let left_out = || Some(&self.view.exclusions().find(|it| it.is_root)?.path);
-        match served.or_else(left_out) {
+        let excluded = || {
+            let root = self.view.exclusions().find(|exclusion| exclusion.is_root)?;
+            Some(&root.path)
+        };
+        match served.or_else(excluded) {
             Some(path) => Ok(path),
             None if table.roots.is_empty() => Ok(Path::new("/")),
             None => Err(Error::NotFound),
@@ -120,9 +128,9 @@ impl FileContext<'_> {
         };
         self.ensure_still_mounted(name, &found.id).await?;
         let entry = self.map_entry(found).await?;
-        let is_plain = entry.attributes.fsid == self.file.attributes.fsid
+        let needs_no_crossing = entry.attributes.fsid == self.file.attributes.fsid
             || self.own_options.crosses_mounts && self.tree_number().is_none();
-        if is_plain {
+        if needs_no_crossing {
             return Ok(entry);
         }
         Box::pin(self.cross(name, entry.id)).await
@@ -136,16 +144,20 @@ impl FileContext<'_> {
 
     /// Decides what a lookup of `name` returns when it finds the file `id` on another file system.
     async fn cross(&self, name: Name<'_>, id: FileId) -> Result<Entry> {
-        let (request, table) = (self.request, &self.request.view.table);
+        let request = self.request;
+        let table = &self.request.view.table;
         let crosses = self.own_options.crosses_mounts;
         let found = self.fs.resolve(&self.as_caller(), &id.file).await?;
         if self.fs.mount(&found.0) != self.fs.mount(self.node)
             && let Some(path_node) = self
                 .tree_number()
-                .and_then(|way| table.tree.child(way, name.as_bytes()))
+                .and_then(|number| table.tree.child(number, name.as_bytes()))
         {
             let is_v4 = request.protocol == Protocol::V4;
-            let enters = match path_node.export.and_then(|it| request.view.options(it)) {
+            let enters = match path_node
+                .export
+                .and_then(|position| request.view.options(position))
+            {
                 Some(inner) => is_v4 || crosses || inner.nohide,
                 None => is_v4 && !crosses && request.view.leads_to_export(path_node.number),
             };
@@ -170,7 +182,8 @@ impl ExportContext<'_> {
         (node, attributes): (Node, Attributes),
         opened: Access,
     ) -> Result<Object> {
-        let (view, export) = (self.request.view, self.position);
+        let view = self.request.view;
+        let export = self.position;
         let governing_export = match self.fs.mount(&node) {
             0 => export,
             _ if !self.own_options.crosses_mounts => {
@@ -178,7 +191,10 @@ impl ExportContext<'_> {
             }
             // If the mount is an export of the client's, then the handle dates from before it
             // became one, and that export's options govern it now.
-            mount => (view.table.inner_exports[export].mounts.get(&mount).copied())
+            mount => view.table.inner_exports[export]
+                .mounts
+                .get(&mount)
+                .copied()
                 .filter(|&inner| view.options(inner).is_some())
                 .unwrap_or(export),
         };
@@ -197,7 +213,7 @@ impl ExportContext<'_> {
         }
         if view
             .options(governing_export)
-            .is_some_and(|it| it.checks_subtree)
+            .is_some_and(|options| options.checks_subtree)
         {
             Box::pin(self.request.file_context(&object)?.check_subtree()).await?;
         }
@@ -211,21 +227,16 @@ impl ExportContext<'_> {
             return Err(Error::Stale);
         }
         let parent = self.fs.parent(&self.as_caller(), node).await?;
-        if self
-            .fs
-            .mount(&self.fs.resolve(&self.as_caller(), &parent.id).await?.0)
-            != 0
-        {
+        let (parent_node, _) = self.fs.resolve(&self.as_caller(), &parent.id).await?;
+        if self.fs.mount(&parent_node) != 0 {
             return Err(Error::Stale);
         }
         let Entry {
             id: parent,
             attributes,
         } = self.map_entry(parent).await?;
-        let (kind, fileid) = (
-            ObjectKind::Covered { parent },
-            synthetic_fileid(hidden.fsid),
-        );
+        let kind = ObjectKind::Covered { parent };
+        let fileid = synthetic_fileid(hidden.fsid);
         Ok(self
             .request
             .synthetic_dir(id, kind, attributes.fsid, fileid))

@@ -82,10 +82,8 @@ impl RequestContext<'_> {
             return Ok(());
         }
         let context = self.file_context(dir)?;
-        context
-            .fs
-            .read_dir(&context.as_caller(), context.node, after, listing)
-            .await
+        let cx = context.as_caller();
+        context.fs.read_dir(&cx, context.node, after, listing).await
     }
 
     pub(crate) async fn create(
@@ -111,12 +109,11 @@ impl RequestContext<'_> {
         // Getting the map may need the back end and so may fail. That must not happen once the file
         // has been created.
         let fsids = context.fsid_map().await?;
+        let cx = context.as_caller();
         let made = self
             .apply_change(
                 &[dir.id],
-                context
-                    .fs
-                    .create(&context.as_caller(), context.node, name, new, &attributes),
+                context.fs.create(&cx, context.node, name, new, &attributes),
             )
             .await?;
         Ok(Entry {
@@ -130,7 +127,8 @@ impl RequestContext<'_> {
         if file.ensure_directory().is_ok() {
             return Err(Error::IsDirectory);
         }
-        let ([from, to], name) = (self.file_contexts([file, dir])?, new_name(name)?);
+        let [from, to] = self.file_contexts([file, dir])?;
+        let name = new_name(name)?;
         to.ensure_may_add(name).await?;
         self.apply_change(
             &[dir.id, file.id],
@@ -143,11 +141,10 @@ impl RequestContext<'_> {
         let context = self.file_context(dir)?;
         let (name, file) = context.removable(name).await?;
         let file = file.ok_or(Error::NotFound)?;
+        let cx = context.as_caller();
         self.apply_change(
             &[dir.id, file.id],
-            context
-                .fs
-                .remove_file(&context.as_caller(), context.node, name),
+            context.fs.remove_file(&cx, context.node, name),
         )
         .await
     }
@@ -155,13 +152,9 @@ impl RequestContext<'_> {
     pub(crate) async fn remove_dir(&self, dir: &Object, name: &[u8]) -> Result<()> {
         let context = self.file_context(dir)?;
         let (name, _) = context.removable(name).await?;
-        self.apply_change(
-            &[dir.id],
-            context
-                .fs
-                .remove_dir(&context.as_caller(), context.node, name),
-        )
-        .await
+        let cx = context.as_caller();
+        self.apply_change(&[dir.id], context.fs.remove_dir(&cx, context.node, name))
+            .await
     }
 
     pub(crate) async fn rename(
@@ -189,7 +182,9 @@ impl RequestContext<'_> {
         };
         self.apply_change(
             files,
-            (source.fs).rename(&source.as_caller(), source.node, from, target.node, to),
+            source
+                .fs
+                .rename(&source.as_caller(), source.node, from, target.node, to),
         )
         .await
     }
@@ -240,20 +235,21 @@ impl FileContext<'_> {
 
     /// Drops what the caller may not choose for a new file, or what makes no sense for its type.
     fn initial_attributes(&self, new: NewFile, asked: SetAttributes) -> Result<SetAttributes> {
-        let mut first = attributes::validate(asked)?;
+        let mut initial = attributes::validate(asked)?;
         if self.caller().uid != 0 {
-            (first.uid, first.gid) = (None, None);
+            initial.uid = None;
+            initial.gid = None;
         }
-        first.size = first
+        initial.size = initial
             .size
             .filter(|&size| size != 0 && new == NewFile::Regular);
         // With no mode given, the file stays private until the client sets one.
-        first.mode = match new {
+        initial.mode = match new {
             NewFile::Symlink(_) => None,
-            NewFile::Directory => first.mode.or(Some(0o700)),
-            _ => first.mode.or(Some(0o600)),
+            NewFile::Directory => initial.mode.or(Some(0o700)),
+            _ => initial.mode.or(Some(0o600)),
         };
-        Ok(first)
+        Ok(initial)
     }
 }
 

@@ -41,7 +41,8 @@ impl FileContext<'_> {
         else {
             return Ok(None);
         };
-        let (request, view) = (self.request, self.request.view);
+        let request = self.request;
+        let view = self.request.view;
         match view.table.tree.find(&self.export.paths[0].join(path)) {
             Some(path_node)
                 if request.protocol == Protocol::V4 && view.leads_to_export(path_node.number) =>
@@ -57,8 +58,8 @@ impl FileContext<'_> {
     /// handles on the disk go stale.
     pub(super) async fn ensure_still_mounted(&self, name: Name<'_>, child: &FileId) -> Result<()> {
         let table = &self.request.view.table;
-        if let Some(way) = self.tree_number()
-            && let Some(path_node) = table.tree.child(way, name.as_bytes())
+        if let Some(number) = self.tree_number()
+            && let Some(path_node) = table.tree.child(number, name.as_bytes())
             && table.mount_points.contains(&path_node.path)
             && self
                 .fs
@@ -100,7 +101,7 @@ impl FileContext<'_> {
         let children: Vec<PathBuf> = dirs.iter().map(|dir| dir.join(name)).collect();
         Ok(self
             .excluded()
-            .find(|it| children.iter().any(|child| matches(it, child))))
+            .find(|excluded| children.iter().any(|child| matches(excluded, child))))
     }
 }
 
@@ -108,7 +109,7 @@ impl ExportContext<'_> {
     /// The client's excluded directories inside this export, as paths relative to its top.
     pub(super) fn excluded(&self) -> impl Iterator<Item = &Path> {
         let view = self.request.view;
-        let paths = view.exclusions().map(|it| &*it.path);
+        let paths = view.exclusions().map(|exclusion| &*exclusion.path);
         let paths = paths.chain(view.undecided_paths());
         let inside = paths.filter_map(|path| path.strip_prefix(&self.export.paths[0]).ok());
         inside.filter(|path| !path.as_os_str().is_empty())
@@ -119,7 +120,12 @@ impl ExportContext<'_> {
         let path = self.export.paths[0].join(excluded);
         let why = if self.request.view.is_unresolved(&path) {
             "is an export that cannot be looked up from the one around it for now"
-        } else if self.request.view.undecided_paths().any(|it| it == path) {
+        } else if self
+            .request
+            .view
+            .undecided_paths()
+            .any(|undecided| undecided == path)
+        {
             "depends on the name or a netgroup of that host, which cannot be looked up"
         } else {
             "is left out for that host; the log says why"

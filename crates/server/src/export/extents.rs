@@ -9,20 +9,17 @@ impl RequestContext<'_> {
     /// at or beyond the end of the file.
     pub(crate) async fn seek(&self, file: &Object, offset: u64, what: Seek) -> Result<Option<u64>> {
         let context = self.readable(file).await?;
-        context
-            .fs
-            .seek(&context.as_caller(), context.node, offset, what)
-            .await
+        let cx = context.as_caller();
+        context.fs.seek(&cx, context.node, offset, what).await
     }
 
     pub(crate) async fn allocate(&self, file: &Object, offset: u64, len: u64) -> Result<()> {
         let context = self.writable(file).await?;
         ensure_extent(offset, len)?;
+        let cx = context.as_caller();
         self.apply_change(
             &[file.id],
-            context
-                .fs
-                .allocate(&context.as_caller(), context.node, offset, len),
+            context.fs.allocate(&cx, context.node, offset, len),
         )
         .await
     }
@@ -30,11 +27,10 @@ impl RequestContext<'_> {
     pub(crate) async fn deallocate(&self, file: &Object, offset: u64, len: u64) -> Result<()> {
         let context = self.writable(file).await?;
         ensure_extent(offset, len)?;
+        let cx = context.as_caller();
         self.apply_change(
             &[file.id],
-            context
-                .fs
-                .deallocate(&context.as_caller(), context.node, offset, len),
+            context.fs.deallocate(&cx, context.node, offset, len),
         )
         .await
     }
@@ -51,16 +47,15 @@ impl RequestContext<'_> {
     ) -> Result<(u64, [u8; 8])> {
         let len = self.copyable(from, from_offset, to, to_offset, len).await?;
         let [from_context, context] = self.file_contexts([from, to])?;
-        let (source, target) = ((from_context.node, from_offset), (context.node, to_offset));
+        let source = (from_context.node, from_offset);
+        let target = (context.node, to_offset);
         let verifier = context.write_verifier();
+        let cx = context.as_caller();
         let count = match len.min(COPY_BYTES_MAX) {
             0 => 0,
             len => {
-                self.apply_change(
-                    &[to.id],
-                    context.fs.copy(&context.as_caller(), source, target, len),
-                )
-                .await?
+                self.apply_change(&[to.id], context.fs.copy(&cx, source, target, len))
+                    .await?
             }
         };
         Ok((count, verifier))
@@ -78,14 +73,11 @@ impl RequestContext<'_> {
     ) -> Result<()> {
         let len = self.copyable(from, from_offset, to, to_offset, len).await?;
         let [from_context, context] = self.file_contexts([from, to])?;
-        let (source, target) = ((from_context.node, from_offset), (context.node, to_offset));
-        self.apply_change(
-            &[to.id],
-            context
-                .fs
-                .clone_range(&context.as_caller(), source, target, len),
-        )
-        .await
+        let source = (from_context.node, from_offset);
+        let target = (context.node, to_offset);
+        let cx = context.as_caller();
+        self.apply_change(&[to.id], context.fs.clone_range(&cx, source, target, len))
+            .await
     }
 
     /// Checks a copy or clone (RFC 7862 §15.2.3, §15.13.3), and returns its real length.

@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use flitfs_fs::{Error, FileType, Result, Stability};
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
-
 use flitfs_xdr::{Bulk, FileRange};
 
 use super::context::FileContext;
@@ -26,17 +25,17 @@ impl RequestContext<'_> {
         let left = file.attributes.size.saturating_sub(offset);
         let len = (left.min(count.into()) as usize).min(PAYLOAD_BYTES_MAX);
         let reaches_end = len as u64 == left;
+        let cx = context.as_caller();
         if takes_files
             && len >= SENDFILE_BYTES_MIN
             && let Some(file) = context
                 .fs
-                .sendfile_source(&context.as_caller(), context.node, offset, len)
+                .sendfile_source(&cx, context.node, offset, len)
                 .await
         {
             self.shared.count(Event::ReadCacheHit);
             return Ok((Bulk::File(FileRange { file, offset, len }), reaches_end));
         }
-        let cx = context.as_caller();
         let mut read = context.fs.read(&cx, context.node, offset, len);
         let mut data = (&mut read).await?;
         self.shared.count(if read.has_waited() {
@@ -54,10 +53,8 @@ impl RequestContext<'_> {
             return Err(Error::Invalid);
         }
         let context = self.file_context(link)?;
-        context
-            .fs
-            .read_link(&context.as_caller(), context.node)
-            .await
+        let cx = context.as_caller();
+        context.fs.read_link(&cx, context.node).await
     }
 
     /// Returns the count written and the write verifier. The data is safe once a commit has
@@ -76,9 +73,10 @@ impl RequestContext<'_> {
         // The verifier is read first. If unstable data is lost during this write, the commit then
         // returns a different one.
         let verifier = context.write_verifier();
-        let stability = match context.options.is_async {
-            true => Stability::Unstable,
-            false => stability,
+        let stability = if context.options.is_async {
+            Stability::Unstable
+        } else {
+            stability
         };
         let cx = context.as_caller();
         let write = context.fs.write(&cx, context.node, offset, data, stability);
@@ -88,11 +86,9 @@ impl RequestContext<'_> {
     /// Flushes the file, unless the export is `async`, and returns the write verifier.
     pub(crate) async fn commit(&self, file: &Object) -> Result<[u8; 8]> {
         let context = self.writable(file).await?;
+        let cx = context.as_caller();
         if !context.options.is_async {
-            context
-                .fs
-                .commit(&context.as_caller(), context.node)
-                .await?;
+            context.fs.commit(&cx, context.node).await?;
         }
         Ok(context.write_verifier())
     }

@@ -41,7 +41,7 @@ pub(crate) struct Store {
 pub(crate) struct StoreSettings {
     /// The key that signs handles.
     pub(crate) key: [u8; 16],
-    /// Whether the back end makes a new file belong to the caller, whoever that is.
+    /// Whether the back end can create files that belong to any caller.
     pub(crate) acts_as_caller: bool,
     /// Two instances that have the same number here use the same id for the same file.
     pub(crate) id_space: u64,
@@ -51,7 +51,10 @@ pub(crate) struct StoreSettings {
 
 /// Lets a thread wait until an instance's back end has been closed.
 #[derive(Default)]
-pub(crate) struct Closed(Mutex<bool>, Condvar);
+pub(crate) struct Closed {
+    is_closed: Mutex<bool>,
+    changed: Condvar,
+}
 
 /// The result of following a relative path down from the top of an export.
 #[derive(Clone, Default, Eq, PartialEq)]
@@ -128,7 +131,8 @@ impl Store {
 
     /// Follows the relative `path` for as far as it exists and can be searched.
     pub(crate) async fn find_way(&self, path: &Path) -> Result<Way> {
-        let (cx, mut way) = (Context::new(Caller::ROOT), Way::default());
+        let cx = Context::new(Caller::ROOT);
+        let mut resolved = Way::default();
         let fs = self.fs.untracked();
         let mut id = fs.root();
         let (mut dir, _) = fs.resolve(&cx, &id).await?;
@@ -136,16 +140,20 @@ impl Store {
             let name = Name::new(name.as_bytes()).map_err(|_| Error::Invalid)?;
             let child = match fs.lookup(&cx, &dir, name).await {
                 Err(Error::NotFound | Error::NotDirectory | Error::AccessDenied) => {
-                    return Ok(Way { mount: None, ..way });
+                    return Ok(Way {
+                        mount: None,
+                        ..resolved
+                    });
                 }
                 found => found?.id,
             };
             let (node, _) = fs.resolve(&cx, &child).await?;
-            way.dirs.push(id);
-            way.mount = Some(fs.mount(&node)).filter(|&it| it != fs.mount(&dir));
-            (id, dir) = (child, node);
+            resolved.dirs.push(id);
+            resolved.mount = Some(fs.mount(&node)).filter(|&mount| mount != fs.mount(&dir));
+            id = child;
+            dir = node;
         }
-        Ok(way)
+        Ok(resolved)
     }
 
     fn placeholder_backend(&self) -> Backend {
@@ -155,12 +163,13 @@ impl Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
-        let (placeholder, closed) = (self.placeholder_backend(), self.closed());
+        let placeholder = self.placeholder_backend();
+        let closed = self.closed();
         let fs = std::mem::replace(&mut self.fs, placeholder);
         let close = move || {
             drop(fs);
-            *closed.0.lock() = true;
-            closed.1.notify_all();
+            *closed.is_closed.lock() = true;
+            closed.changed.notify_all();
         };
         match &self.closers {
             Some(closers) => drop(closers.run(close)),
@@ -172,9 +181,10 @@ impl Drop for Store {
 impl Closed {
     /// Waits until the back end is closed, or until `deadline`. Returns whether it is closed.
     pub(crate) fn wait_until(&self, deadline: Instant) -> bool {
-        let mut is_closed = self.0.lock();
+        let mut is_closed = self.is_closed.lock();
         let is_open = |is_closed: &mut bool| !*is_closed;
-        self.1.wait_while_until(&mut is_closed, is_open, deadline);
+        self.changed
+            .wait_while_until(&mut is_closed, is_open, deadline);
         *is_closed
     }
 }

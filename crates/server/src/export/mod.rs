@@ -142,7 +142,7 @@ impl<'a> RequestContext<'a> {
     /// The caller's uid, after any squashing by the export of `id`.
     pub(crate) fn uid(&self, id: &FileId) -> u32 {
         self.export_context_of(id)
-            .map_or(NO_ID, |it| it.caller().uid)
+            .map_or(NO_ID, |context| context.caller().uid)
     }
 
     /// Whether calls on `id` need AUTH_SYS, as `sec=sys` demands. The pseudo file system needs it
@@ -151,7 +151,7 @@ impl<'a> RequestContext<'a> {
         let needs = |position| {
             self.view
                 .options(position)
-                .is_some_and(|it| it.needs_credentials)
+                .is_some_and(|options| options.needs_credentials)
         };
         match self.view.table.position(id.export) {
             Some(position) => needs(position),
@@ -167,7 +167,8 @@ impl<'a> RequestContext<'a> {
     /// Checks that this server issued `handle` and that the caller may still use its export, and
     /// returns the id in it.
     pub(crate) fn verify(&self, handle: &[u8]) -> Result<FileId, HandleError> {
-        let (table, export) = (&self.view.table, handle::tag_of(handle));
+        let table = &self.view.table;
+        let export = handle::tag_of(handle);
         if self.view.may_be_awaited(export) {
             return Err(HandleError::Refused(Error::TryLater));
         }

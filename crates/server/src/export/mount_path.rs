@@ -17,7 +17,8 @@ impl RequestContext<'_> {
     /// The directory at `path`, for MOUNT.
     pub(crate) async fn mount(&self, path: &[u8]) -> Result<FileId> {
         let names = Vec::from_iter(names_of(path));
-        let (mut prefix, mut innermost) = (PathBuf::from("/"), None);
+        let mut prefix = PathBuf::from("/");
+        let mut innermost = None;
         for depth in 0..=names.len() {
             if let Some(position) = self.export_at(&prefix) {
                 innermost = Some((position, &names[depth..]));
@@ -40,7 +41,10 @@ impl RequestContext<'_> {
         let dir = self
             .resolve(*walk.dirs.last().ok_or(Error::AccessDenied)?)
             .await?;
-        dir.is_real().then_some(dir.id).ok_or(Error::AccessDenied)
+        if !dir.is_real() {
+            return Err(Error::AccessDenied);
+        }
+        Ok(dir.id)
     }
 
     /// The position of the client's export at `path`.

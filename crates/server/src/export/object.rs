@@ -43,6 +43,7 @@ pub(crate) struct Object {
 
 /// Where an object comes from. All kinds but `Real` are *synthetic* directories.
 pub(super) enum ObjectKind {
+    /// A file of a back end.
     Real {
         node: Node,
         /// The position of the export whose back end has the node.

@@ -21,10 +21,8 @@ impl RequestContext<'_> {
     /// Reserves what [`Self::open`] will need for a file that is about to be created in `dir`.
     pub(crate) async fn prepare_open(&self, dir: &Object) -> Result<()> {
         let context = self.file_context(dir)?;
-        context
-            .fs
-            .prepare_open(&context.as_caller(), context.node)
-            .await
+        let cx = context.as_caller();
+        context.fs.prepare_open(&cx, context.node).await
     }
 
     /// Opens `file` for `access`. With `owner_override`, the file's owner may open it whatever its
@@ -43,13 +41,11 @@ impl RequestContext<'_> {
         context
             .check(|caller, file| permission::open(caller, file, access, owner_override))
             .await?;
+        let cx = context.as_caller();
         Ok(OpenFile {
             id: file.id,
             access,
-            held: context
-                .fs
-                .open(&context.as_caller(), context.node, access)
-                .await?,
+            held: context.fs.open(&cx, context.node, access).await?,
         })
     }
 
@@ -93,14 +89,15 @@ impl RequestContext<'_> {
         lock: Lock,
         held: impl IntoIterator<Item = Lock, IntoIter: Send> + Send,
     ) -> Result<Option<Lock>> {
-        if !holder.0.as_ref().is_some_and(|it| it.can_hold(lock.kind)) {
+        if !holder
+            .0
+            .as_ref()
+            .is_some_and(|current| current.can_hold(lock.kind))
+        {
             let file = self.resolve_open(open).await?;
             let context = self.file_context(&file)?;
-            let Some(new) = context
-                .fs
-                .lock_holder(&context.as_caller(), context.node, lock.kind)
-                .await?
-            else {
+            let cx = context.as_caller();
+            let Some(new) = context.fs.lock_holder(&cx, context.node, lock.kind).await? else {
                 return Ok(None);
             };
             // The old holder is closed only after the new one has its locks, so that no local
@@ -132,10 +129,8 @@ impl RequestContext<'_> {
         if context.evaluate(permission::write).await?.is_err() {
             self.readable(file).await?;
         }
-        context
-            .fs
-            .test_lock(&context.as_caller(), context.node, lock)
-            .await
+        let cx = context.as_caller();
+        context.fs.test_lock(&cx, context.node, lock).await
     }
 
     /// Arranges for `on_break` to be called when `file` next changes. Returns `None` if the back
@@ -147,9 +142,10 @@ impl RequestContext<'_> {
     ) -> Option<Watch> {
         file.ensure_regular().ok()?;
         let context = self.file_context(file).ok()?;
+        let cx = context.as_caller();
         context
             .fs
-            .watch(&context.as_caller(), context.node, Box::new(on_break))
+            .watch(&cx, context.node, Box::new(on_break))
             .await
     }
 }

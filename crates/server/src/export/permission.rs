@@ -157,11 +157,19 @@ fn owns(caller: &Caller, file: &Attributes) -> bool {
 }
 
 fn or_access_denied(is_allowed: bool) -> Result<()> {
-    is_allowed.then_some(()).ok_or(Error::AccessDenied)
+    if is_allowed {
+        Ok(())
+    } else {
+        Err(Error::AccessDenied)
+    }
 }
 
 fn or_not_permitted(is_allowed: bool) -> Result<()> {
-    is_allowed.then_some(()).ok_or(Error::NotPermitted)
+    if is_allowed {
+        Ok(())
+    } else {
+        Err(Error::NotPermitted)
+    }
 }
 
 const SET_GID: u32 = 0o2000;

@@ -18,7 +18,7 @@ impl RequestContext<'_> {
     pub(super) async fn enter(&self, path_node: &PathNode) -> Result<Object> {
         match path_node
             .export
-            .filter(|&it| self.view.options(it).is_some())
+            .filter(|&position| self.view.options(position).is_some())
         {
             Some(position) => self.export_root(position).await,
             None if self.view.leads_to_export(path_node.number) => self.pseudo(path_node.number),
@@ -53,8 +53,11 @@ impl RequestContext<'_> {
     ) -> Object {
         let mut attributes = Attributes::new(FileType::Directory, fileid, 0o555);
         let time = self.view.table.pseudo_mtime;
-        (attributes.fsid, attributes.links) = (fsid, 2);
-        (attributes.atime, attributes.mtime, attributes.ctime) = (time, time, time);
+        attributes.fsid = fsid;
+        attributes.links = 2;
+        attributes.atime = time;
+        attributes.mtime = time;
+        attributes.ctime = time;
         Object {
             id,
             attributes,
@@ -89,13 +92,17 @@ impl RequestContext<'_> {
         let ObjectKind::Pseudo(number) = dir.kind else {
             return;
         };
-        let is_visible =
-            |path_node: &&PathNode| match path_node.export.and_then(|it| self.view.options(it)) {
-                Some(options) => self.view.satisfies_secure(options),
-                None => self.view.leads_to_export(path_node.number),
-            };
+        let is_visible = |path_node: &&PathNode| match path_node
+            .export
+            .and_then(|position| self.view.options(position))
+        {
+            Some(options) => self.view.satisfies_secure(options),
+            None => self.view.leads_to_export(path_node.number),
+        };
         let children = self.view.table.tree.children(number);
-        let visible = children.filter(|it| it.number > after.0).filter(is_visible);
+        let visible = children
+            .filter(|child| child.number > after.0)
+            .filter(is_visible);
         listing.extend(visible.filter_map(|path_node| {
             let name = Name::new(path_node.name().as_bytes()).ok()?;
             let mut entry = DirEntry::new(name, path_node.number, Cookie(path_node.number));

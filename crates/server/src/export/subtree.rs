@@ -42,7 +42,7 @@ impl FileContext<'_> {
             for path in &paths {
                 let passes = match test {
                     PathTest::Searchable => self.may_search_above(path).await?,
-                    PathTest::NotExcluded => !self.excluded().any(|it| path.starts_with(it)),
+                    PathTest::NotExcluded => !self.excluded().any(|dir| path.starts_with(dir)),
                 };
                 if passes {
                     return Ok(true);
@@ -66,7 +66,8 @@ impl FileContext<'_> {
     }
 
     async fn may_search_above(&self, path: &Path) -> Result<bool> {
-        let (cx, mount) = (self.as_server(), self.fs.mount(self.node));
+        let cx = self.as_server();
+        let mount = self.fs.mount(self.node);
         let mut id = self.fs.root();
         let mut names = path.iter().peekable();
         while let Some(name) = names.next() {

@@ -96,7 +96,8 @@ impl ExportTable {
         let mut owners = HashMap::from([(pseudo_signer.tag(), Path::new("/"))]);
         for export in &exports {
             if let Some(other) = owners.insert(export.tag(), &export.paths[0]) {
-                let (path, other) = (export.paths[0].clone(), other.to_owned());
+                let path = export.paths[0].clone();
+                let other = other.to_owned();
                 return Err(TableError { path, other });
             }
         }
@@ -150,18 +151,20 @@ impl ExportTable {
     }
 
     /// Records how the outer export reaches a nested one, or with `None` that this is not known.
-    pub(crate) fn place(&mut self, nested: &Nested, way: Option<&Way>) {
-        let Some(way) = way else {
+    pub(crate) fn place(&mut self, nested: &Nested, resolved: Option<&Way>) {
+        let Some(resolved) = resolved else {
             self.unresolved.push(nested.inner);
             return;
         };
         let inner = &mut self.inner_exports[nested.outer];
         let mut dir = self.exports[nested.outer].paths[0].clone();
-        for (&id, name) in way.dirs.iter().zip(&nested.path) {
+        for (&id, name) in resolved.dirs.iter().zip(&nested.path) {
             inner.ancestors.insert(id, ExportTree::number(&dir));
             dir.push(name);
         }
-        inner.mounts.extend(way.mount.map(|it| (it, nested.inner)));
+        inner
+            .mounts
+            .extend(resolved.mount.map(|mount| (mount, nested.inner)));
     }
 
     /// A copy of the table without the back ends of the exports at `paths`, so that those can be
@@ -181,7 +184,7 @@ impl ExportTable {
     /// Whether the export with `tag`, or with `None` any export, is [reopening](Self::reopening).
     pub(crate) fn is_reopening(&self, tag: Option<ExportTag>) -> bool {
         let mut tags = self.reopening.iter();
-        tags.any(|&it| tag.is_none_or(|tag| tag == it))
+        tags.any(|&other| tag.is_none_or(|tag| tag == other))
     }
 
     pub(crate) fn position(&self, tag: ExportTag) -> Option<usize> {

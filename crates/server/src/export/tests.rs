@@ -34,7 +34,8 @@ impl Bench {
     fn with(fs: Arc<impl FileSystem>, writable: bool) -> Self {
         let builder = Server::builder().squash(Squash::None).acts_as_caller(true);
         let table = builder.key([0; 16]).writable(writable).table(fs);
-        let (table, client) = (Arc::new(table.unwrap()), [127, 0, 0, 1].into());
+        let table = Arc::new(table.unwrap());
+        let client = [127, 0, 0, 1].into();
         Self {
             pool: Pool::default(),
             shared: CommonState::new(Arc::new(NoDelegations)),
@@ -43,7 +44,8 @@ impl Bench {
     }
 
     pub(crate) fn request(&self, uid: u32) -> RequestContext<'_> {
-        let (gid, groups) = (User::current().gid, Default::default());
+        let gid = User::current().gid;
+        let groups = Default::default();
         let credential = Credential::Sys(SysCredential { uid, gid, groups });
         let credential = Box::leak(Box::new(credential));
         RequestContext::new(
@@ -97,18 +99,16 @@ const WRITE: Access = Access {
 async fn every_change_moves_the_change_attribute_even_if_ctime_stands_still() {
     let (_dirs, export) = on_disk();
     let request = export.request(User::current().uid);
-    let (root, file) = (
-        request.root().await.unwrap(),
-        request.make("file", 0o644).await,
-    );
+    let root = request.root().await.unwrap();
+    let file = request.make("file", 0o644).await;
     let source = request.make("source", 0o644).await;
     request.write_data(&source).await.unwrap();
     let source = request.resolve(source.id).await.unwrap();
-    let number = |it: &Object| request.change_attribute(&it.id, &it.attributes);
+    let number = |object: &Object| request.change_attribute(&object.id, &object.attributes);
     let mut seen = HashSet::from([number(&file), number(&root)]);
     let mut moves = |changed: Result<()>, objects: &[&Object]| {
         changed.unwrap();
-        assert!(objects.iter().all(|it| seen.insert(number(it))));
+        assert!(objects.iter().all(|object| seen.insert(number(object))));
     };
     moves(request.write_data(&file).await, &[&file]);
     moves(request.set_attributes(&file, mode(0o600)).await, &[&file]);
@@ -154,7 +154,8 @@ async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
         },
         kind,
     };
-    let (shared, exclusive) = (byte(1, LockKind::Shared), byte(5, LockKind::Exclusive));
+    let shared = byte(1, LockKind::Shared);
+    let exclusive = byte(5, LockKind::Exclusive);
     let conflict = |offset| request.test_lock(&file, None, byte(offset, LockKind::Exclusive));
     let mut holder = LockHolder::default();
     assert_eq!(request.lock(&open, &mut holder, shared, []).await, Ok(None));
@@ -177,7 +178,8 @@ async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
 #[tokio::test]
 async fn an_open_is_checked_once_and_serves_only_its_opener() {
     let export = Bench::new(MemoryFs::new());
-    let (owner, other) = (export.request(7), export.request(8));
+    let owner = export.request(7);
+    let other = export.request(8);
     let file = owner.make("file", 0o666).await;
     let open = other.open(&file, WRITE, false).await.unwrap();
     owner.set_attributes(&file, mode(0o444)).await.unwrap();
@@ -234,18 +236,17 @@ async fn opens_and_v4_2_changes_need_permission_and_a_writable_export() {
 #[tokio::test]
 async fn copies_check_their_source_and_their_ranges() {
     let export = Bench::new(MemoryFs::new());
-    let (owner, other) = (export.request(7), export.request(8));
-    let (from, to) = (
-        owner.make("from", 0o600).await,
-        owner.make("to", 0o666).await,
-    );
+    let owner = export.request(7);
+    let other = export.request(8);
+    let from = owner.make("from", 0o600).await;
+    let to = owner.make("to", 0o666).await;
     owner.write_data(&from).await.unwrap();
     let from = owner.resolve(from.id).await.unwrap();
     let copy = async |offset, to, to_offset, len| {
         owner
             .copy(&from, offset, to, to_offset, len)
             .await
-            .map(|it| it.0)
+            .map(|copied| copied.0)
     };
     assert_eq!(copy(1, &to, 0, 0).await, Ok(3));
     assert_eq!(copy(0, &from, 2, 2).await, Ok(2));

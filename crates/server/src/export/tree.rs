@@ -52,7 +52,8 @@ impl ExportTree {
     }
 
     pub(super) fn find(&self, path: &Path) -> Option<&PathNode> {
-        self.get(Self::number(path)).filter(|it| it.path == path)
+        self.get(Self::number(path))
+            .filter(|node| node.path == path)
     }
 
     pub(super) fn child(&self, number: u64, name: &[u8]) -> Option<&PathNode> {
@@ -61,7 +62,7 @@ impl ExportTree {
 
     /// The children of the node `number`, in the order of their own numbers.
     pub(super) fn children(&self, number: u64) -> impl Iterator<Item = &PathNode> {
-        let numbers = self.get(number).into_iter().flat_map(|it| &it.children);
+        let numbers = self.get(number).into_iter().flat_map(|node| &node.children);
         numbers.map(|number| &self.0[number])
     }
 

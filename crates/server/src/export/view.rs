@@ -49,17 +49,21 @@ impl ExportView {
         choices: &[Choice],
         excluded: Vec<usize>,
     ) -> Self {
-        let mut rules = Box::from_iter(choices.iter().map(|it| *it.as_ref().ok()?));
+        let mut rules = Box::from_iter(choices.iter().map(|choice| *choice.as_ref().ok()?));
         for &position in &excluded {
             let path_node = table.tree.find(&table.exclusions[position].path);
             if let Some(export) = path_node.and_then(|path_node| path_node.export) {
                 rules[export] = None;
             }
         }
-        let (mut ancestors, mut has_insecure) = (HashSet::new(), false);
+        let mut ancestors = HashSet::new();
+        let mut has_insecure = false;
         for (export, rule) in table.exports.iter().zip(&rules) {
             let Some(rule) = *rule else { continue };
-            let above = export.paths.iter().flat_map(|it| it.ancestors().skip(1));
+            let above = export
+                .paths
+                .iter()
+                .flat_map(|path| path.ancestors().skip(1));
             ancestors.extend(above.map(ExportTree::number));
             has_insecure |= !export.rules[rule].options.secure;
         }
@@ -90,7 +94,11 @@ impl ExportView {
         let export = &self.table.exports[position];
         let above = export.paths[0].ancestors().skip(1);
         let mut outer = above.filter_map(|path| self.options(self.table.tree.find(path)?.export?));
-        outer.any(|outer| (rules.iter()).any(|&it| !outer.is_within(&export.rules[it].options)))
+        outer.any(|outer| {
+            rules
+                .iter()
+                .any(|&rule| !outer.is_within(&export.rules[rule].options))
+        })
     }
 
     /// Whether the client may use no export at all.
@@ -105,7 +113,7 @@ impl ExportView {
 
     /// Whether an excluded directory will be served once its file system answers.
     pub(crate) fn awaits_export(&self) -> bool {
-        self.exclusions().any(|it| it.is_awaited)
+        self.exclusions().any(|exclusion| exclusion.is_awaited)
     }
 
     /// Whether a handle with `tag` could have been issued, before the server started, for an
@@ -115,7 +123,9 @@ impl ExportView {
     }
 
     pub(super) fn exclusions(&self) -> impl Iterator<Item = &Exclusion> {
-        self.excluded.iter().map(|&it| &self.table.exclusions[it])
+        self.excluded
+            .iter()
+            .map(|&position| &self.table.exclusions[position])
     }
 
     /// Whether the path from an outer export to the one at `path` is unresolved.
@@ -125,11 +135,14 @@ impl ExportView {
             .tree
             .find(path)
             .and_then(|path_node| path_node.export);
-        export.is_some_and(|it| self.table.unresolved.contains(&it))
+        export.is_some_and(|position| self.table.unresolved.contains(&position))
     }
 
     pub(super) fn undecided_paths(&self) -> impl Iterator<Item = &Path> {
-        let exports = self.undecided.iter().map(|&it| &self.table.exports[it]);
+        let exports = self
+            .undecided
+            .iter()
+            .map(|&position| &self.table.exports[position]);
         exports.map(|export| &*export.paths[0])
     }
 

@@ -53,7 +53,7 @@ impl WaitTracker {
     /// Takes a sample, and returns a lower bound on the longest wait of any call. Returns `None` if
     /// no call has been waiting since the previous sample.
     pub(super) fn longest_wait(&self) -> Option<Duration> {
-        let is_idle = self.cohorts.iter().all(|it| it.load(Relaxed) == 0);
+        let is_idle = self.cohorts.iter().all(|cohort| cohort.load(Relaxed) == 0);
         if is_idle && !self.is_stuck() {
             return None;
         }
@@ -72,7 +72,8 @@ impl WaitTracker {
         let calls = self.cohorts[1 - newer].load(Relaxed);
         if let Some(older) = older.as_mut().filter(|_| calls > 0) {
             if calls != older.calls {
-                (older.calls, older.last_progress) = (calls, now);
+                older.calls = calls;
+                older.last_progress = now;
             }
             self.is_stuck
                 .store(now - older.last_progress >= STUCK_AFTER, Relaxed);
@@ -135,7 +136,8 @@ mod tests {
 
     #[test]
     fn calls_that_come_back_one_by_one_are_not_stuck() {
-        let (tracker, start) = (WaitTracker::default(), Instant::now());
+        let tracker = WaitTracker::default();
+        let start = Instant::now();
         let mut calls = Vec::from_iter((0..4).map(|_| suspended(&tracker)));
         for second in 0..=17 {
             if [4, 8, 12].contains(&second) {

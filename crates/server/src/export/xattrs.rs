@@ -28,10 +28,8 @@ impl RequestContext<'_> {
             .with_readable_xattrs(object)
             .await?
             .ok_or(Error::NoXattr)?;
-        context
-            .fs
-            .xattr(&context.as_caller(), context.node, name)
-            .await
+        let cx = context.as_caller();
+        context.fs.xattr(&cx, context.node, name).await
     }
 
     /// Lists the names in sorted order, so that an index into the list means the same from one call
@@ -61,22 +59,20 @@ impl RequestContext<'_> {
         if value.len() > VALUE_BYTES_MAX {
             return Err(Error::XattrTooLarge);
         }
+        let cx = context.as_caller();
         self.apply_change(
             &[object.id],
-            context
-                .fs
-                .set_xattr(&context.as_caller(), context.node, name, value, mode),
+            context.fs.set_xattr(&cx, context.node, name, value, mode),
         )
         .await
     }
 
     pub(crate) async fn remove_xattr(&self, object: &Object, name: &[u8]) -> Result<()> {
         let context = self.with_changeable_xattr(object, name).await?;
+        let cx = context.as_caller();
         self.apply_change(
             &[object.id],
-            context
-                .fs
-                .remove_xattr(&context.as_caller(), context.node, name),
+            context.fs.remove_xattr(&cx, context.node, name),
         )
         .await
     }
@@ -90,7 +86,8 @@ impl RequestContext<'_> {
         if !object.is_real() {
             return Ok(None);
         }
-        let (context, file_type) = (self.file_context(object)?, object.attributes.file_type);
+        let context = self.file_context(object)?;
+        let file_type = object.attributes.file_type;
         context.check(permission::list).await?;
         Ok(matches!(file_type, FileType::Regular | FileType::Directory).then_some(context))
     }
@@ -112,8 +109,10 @@ fn ensure_name(name: &[u8]) -> Result<()> {
     if name.is_empty() || name.contains(&0) {
         return Err(Error::Invalid);
     }
-    let fits = name.len() <= NAME_BYTES_MAX;
-    fits.then_some(()).ok_or(Error::NameTooLong)
+    if name.len() > NAME_BYTES_MAX {
+        return Err(Error::NameTooLong);
+    }
+    Ok(())
 }
 
 /// Linux's `XATTR_NAME_MAX`, less the `user.` that clients leave out.

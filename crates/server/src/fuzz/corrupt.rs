@@ -13,8 +13,10 @@ use super::Harness;
 /// alone first, the word at which to start, and how many words the shorthand replaces. Starting at
 /// word 255 drops the reply.
 pub fn corrupt_replies(input: &[u8]) -> impl FnMut(&Bytes) -> Option<Bytes> + use<> {
-    let (mut harness, mut input) = (Harness::new(), Bytes::copy_from_slice(input));
-    let (mut calls, mut next_edit) = (0, input.try_get_u8().map_or(u32::MAX, u32::from));
+    let mut harness = Harness::new();
+    let mut input = Bytes::copy_from_slice(input);
+    let mut calls = 0;
+    let mut next_edit = input.try_get_u8().map_or(u32::MAX, u32::from);
     move |call| {
         let mut arguments = Decoder::new(call);
         let header = CallHeader::decode(&mut arguments).ok()?.ok()?;
@@ -22,9 +24,11 @@ pub fn corrupt_replies(input: &[u8]) -> impl FnMut(&Bytes) -> Option<Bytes> + us
         let mut message = Message::new();
         message.put_fixed(arguments.rest());
         let results = harness.call(header.procedure, message);
-        let (xid, status) = (header.xid, Ok(()));
+        let xid = header.xid;
+        let status = Ok(());
         let mut reply = ReplyHeader { xid, status }.to_message();
-        let (mut rest, mut is_lost) = (&results[..], false);
+        let mut rest = &results[..];
+        let mut is_lost = false;
         while next_edit == calls {
             let mut script = &input[..];
             let [kept, replaced] = [(); 2].map(|()| script.try_get_u8().unwrap_or(0));
@@ -32,7 +36,9 @@ pub fn corrupt_replies(input: &[u8]) -> impl FnMut(&Bytes) -> Option<Bytes> + us
             reply.put_fixed(words(&mut rest, kept));
             words(&mut rest, replaced);
             harness.shorthand.expand(&mut script, &mut reply);
-            next_edit = (script.try_get_u8()).map_or(u32::MAX, |skip| calls + u32::from(skip));
+            next_edit = script
+                .try_get_u8()
+                .map_or(u32::MAX, |skip| calls + u32::from(skip));
             input = input.slice_ref(script);
         }
         calls += 1;

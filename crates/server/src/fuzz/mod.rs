@@ -91,11 +91,12 @@ impl Harness {
 
     fn create_files(&mut self) {
         let mounted: mount::Mounted = self.call_ok::<_, ()>(&mount::Mount { path: b"/" });
-        let (dir, attributes) = (mounted.handle, SetAttributes::default());
+        let dir = mounted.handle;
+
         let attributes = SetAttributes {
             uid: Some(OWNER),
             mode: Some(0o755),
-            ..attributes
+            ..SetAttributes::default()
         };
         let made: [v3::Created; 3] = [
             self.call_ok::<_, v3::Wcc>(&v3::Create {
@@ -113,8 +114,11 @@ impl Harness {
             }),
         ];
         self.handles.push(dir);
-        (self.handles).extend(made.iter().filter_map(|made| made.object));
-        (self.handles.iter()).for_each(|handle| self.shorthand.learn(handle));
+        self.handles
+            .extend(made.iter().filter_map(|made| made.object));
+        for handle in &self.handles {
+            self.shorthand.learn(handle);
+        }
     }
 
     fn call_ok<T: for<'a> Decode<'a>, F: for<'a> Decode<'a>>(
@@ -131,7 +135,8 @@ impl Harness {
     /// Makes a call and returns its encoded results, which are empty if the call is refused.
     fn call(&mut self, procedure: Procedure, arguments: Message) -> Bytes {
         thread_local!(static POOL: Pool = Pool::default());
-        let (pool, backchannel) = (POOL.with(Pool::clone), Backchannel::disconnected());
+        let pool = POOL.with(Pool::clone);
+        let backchannel = Backchannel::disconnected();
         let arguments = arguments.into_bytes().expect("no file");
         let credential = Credential::Sys(SysCredential {
             uid: self.uid,
@@ -139,8 +144,8 @@ impl Harness {
             groups: Default::default(),
         });
         self.xid = self.xid.wrapping_add(1);
-        let serves_call = |it: &&Program<_>| {
-            it.number == procedure.program && it.versions.contains(&procedure.version)
+        let serves_call = |program: &&Program<_>| {
+            program.number == procedure.program && program.versions.contains(&procedure.version)
         };
         let program = self.service.programs().iter().find(serves_call);
         let handler = program.expect("it is served").handler;

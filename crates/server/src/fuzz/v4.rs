@@ -12,10 +12,14 @@ pub fn nfs4(mut input: &[u8]) -> usize {
     let mut session = SessionHarness::new();
     let mut successes = 0;
     while let (Ok(choice), Ok(count)) = (input.try_get_u8(), input.try_get_u8()) {
-        let (mut operations, own) = (Message::new(), u32::from(count % 8));
+        let mut operations = Message::new();
+        let own = u32::from(count % 8);
         for _ in 0..own {
             operations.put(&u32::from(input.try_get_u8().unwrap_or(0) % 80));
-            (session.harness.shorthand).expand(&mut input, &mut operations);
+            session
+                .harness
+                .shorthand
+                .expand(&mut input, &mut operations);
         }
         session.harness.uid = [0, super::OWNER, super::OWNER + 1, 0][usize::from(count / 64)];
         session.minor_version = 2 - u32::from(count / 32 % 2);

@@ -57,7 +57,8 @@ pub enum Event {
 impl Metrics {
     /// The protocol, the name and the timing of each procedure.
     pub fn calls(&self) -> impl Iterator<Item = (&'static str, &'static str, Timing)> {
-        (names::calls().zip(self.calls.read()))
+        names::calls()
+            .zip(self.calls.read())
             .map(|((protocol, name), timing)| (protocol, name, timing))
     }
 

@@ -10,13 +10,15 @@ pub(super) const OPERATIONS: usize = (Opcode::REMOVEXATTR.0 - Opcode::ACCESS.0) 
 
 /// The protocol and the procedure of each row.
 pub(super) fn calls() -> impl Iterator<Item = (&'static str, &'static str)> {
-    (PROTOCOLS.into_iter())
+    PROTOCOLS
+        .into_iter()
         .flat_map(|(protocol, _, names)| names.iter().map(move |&name| (protocol, name)))
         .chain([("other", "OTHER")])
 }
 
 pub(super) fn call_index(procedure: Procedure) -> usize {
-    let (mut first, number) = (0, procedure.number as usize);
+    let mut first = 0;
+    let number = procedure.number as usize;
     for (_, id, names) in PROTOCOLS {
         if id == (procedure.program, procedure.version) && number < names.len() {
             return first + number;
@@ -36,7 +38,9 @@ pub(super) fn has_status(procedure: Procedure) -> bool {
 
 pub(super) fn operations() -> impl Iterator<Item = &'static str> {
     let opcodes = (Opcode::ACCESS.0..=Opcode::REMOVEXATTR.0).map(Opcode);
-    (opcodes.chain([Opcode::ILLEGAL])).map(|opcode| opcode.name().expect("they have no gaps"))
+    opcodes
+        .chain([Opcode::ILLEGAL])
+        .map(|opcode| opcode.name().expect("they have no gaps"))
 }
 
 pub(super) fn operation_index(opcode: Opcode) -> usize {

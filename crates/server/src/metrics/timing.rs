@@ -87,7 +87,8 @@ mod tests {
         let timings = Timings::<2>::default();
         std::thread::scope(|scope| {
             for nanoseconds in [0, 4_000, 4_001, 4_194_304_000, 4_194_304_001] {
-                let (timings, took) = (&timings, Duration::from_nanos(nanoseconds));
+                let timings = &timings;
+                let took = Duration::from_nanos(nanoseconds);
                 scope.spawn(move || timings.record(1, took, nanoseconds == 0));
             }
         });

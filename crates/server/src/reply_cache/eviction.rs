@@ -43,7 +43,9 @@ impl EvictionQueue {
     /// Removes the call that is to be evicted next.
     pub(super) fn pop(&mut self) -> Option<CallKey> {
         let host = self.hosts.values_mut().max_by_key(|host| host.len)?;
-        let (&connection, calls) = (host.connections.iter_mut())
+        let (&connection, calls) = host
+            .connections
+            .iter_mut()
             .max_by_key(|(_, calls)| (calls.len(), Reverse(calls[0].0)))?;
         let (_, key) = calls.pop_front()?;
         if calls.is_empty() {

@@ -88,7 +88,7 @@ impl ReplyCache {
         table.expire(now);
         match table.calls.entry(key) {
             Entry::Vacant(vacant) => {
-                vacant.insert(CallState::Running(Running {
+                vacant.insert(CallState::Running(RunningCall {
                     connection,
                     duplicates: Vec::new(),
                 }));
@@ -160,21 +160,22 @@ pub(crate) struct CallKey {
 type Shard = Mutex<ShardTable>;
 
 enum CallState {
-    Running(Running),
+    Running(RunningCall),
     Answered(Box<[u8]>),
 }
 
-struct Running {
+struct RunningCall {
     connection: ConnectionId,
     /// Dropping these wakes the duplicates that are waiting.
     duplicates: Vec<(ConnectionId, oneshot::Sender<()>)>,
 }
 
-impl Running {
+impl RunningCall {
     fn add_duplicate(&mut self, connection: ConnectionId) -> Duplicate {
         self.duplicates.retain(|(_, sender)| !sender.is_closed());
+        let mut waiting = self.duplicates.iter().map(|&(other, _)| other);
         let is_redundant =
-            self.connection == connection || self.duplicates.iter().any(|it| it.0 == connection);
+            self.connection == connection || waiting.any(|other| other == connection);
         let (sender, ended) = oneshot::channel();
         self.duplicates.push((connection, sender));
         Duplicate {
@@ -195,7 +196,8 @@ impl ShardTable {
     fn expire(&mut self, now: Instant) {
         if self.next_expiry.is_none_or(|next| now >= next) {
             self.next_expiry = Some(now + EXPIRY_INTERVAL);
-            (self.answered).expire(|at| at + LIFETIME < now, |key| _ = self.calls.remove(&key));
+            self.answered
+                .expire(|at| at + LIFETIME < now, |key| _ = self.calls.remove(&key));
         }
     }
 }
@@ -225,7 +227,8 @@ mod tests {
 
     #[test]
     fn a_duplicate_of_a_running_call_waits_for_its_results() {
-        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        let cache = ReplyCache::new(64);
+        let now = Instant::now();
         let pending = run(&cache, 0, now);
         let CacheLookup::InProgress(Duplicate { mut ended, .. }) =
             cache.begin(key(&cache, 0), ConnectionId(0), now)
@@ -241,16 +244,21 @@ mod tests {
 
     #[test]
     fn each_connection_needs_only_one_reply_to_a_running_call() {
-        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        let cache = ReplyCache::new(64);
+        let now = Instant::now();
         let _pending = run(&cache, 0, now);
         let duplicate = |id| cache.find_running(Ipv4Addr::LOCALHOST.into(), 0, ConnectionId(id));
         let duplicates = [0, 1, 1].map(|id| duplicate(id).unwrap());
-        assert_eq!(duplicates.map(|it| it.is_redundant), [true, false, true]);
+        assert_eq!(
+            duplicates.map(|duplicate| duplicate.is_redundant),
+            [true, false, true]
+        );
     }
 
     #[test]
     fn an_abandoned_call_can_run_again() {
-        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        let cache = ReplyCache::new(64);
+        let now = Instant::now();
         drop(run(&cache, 1, now));
         assert!(matches!(
             cache.begin(key(&cache, 1), ConnectionId(0), now),
@@ -260,7 +268,8 @@ mod tests {
 
     #[test]
     fn replies_expire() {
-        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        let cache = ReplyCache::new(64);
+        let now = Instant::now();
         run(&cache, 1, now).finish(b"", ConnectionId(0), now);
         let after = |wait| cache.begin(key(&cache, 1), ConnectionId(0), now + wait);
         assert!(matches!(after(LIFETIME), CacheLookup::Hit(_)));
@@ -269,7 +278,8 @@ mod tests {
 
     #[test]
     fn only_the_latest_replies_are_kept() {
-        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        let cache = ReplyCache::new(64);
+        let now = Instant::now();
         (0..1000).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));
         let is_kept = |&xid: &u32| {
             matches!(
@@ -283,7 +293,8 @@ mod tests {
     /// How many of a quiet client's 16 replies survive 1000 other calls. `busy` gives the host and
     /// the connection of each of those.
     fn survivors(busy: impl Fn(u32) -> (Ipv4Addr, ConnectionId)) -> usize {
-        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        let cache = ReplyCache::new(64);
+        let now = Instant::now();
         (0..16).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));
         for xid in 16..1016 {
             let (host, connection) = busy(xid);

@@ -12,9 +12,8 @@ use crate::wire;
 
 impl V3Handler<'_, '_> {
     pub(super) async fn get_attr(&self, call: GetAttr) -> Reply<Attributes, ()> {
-        Ok(convert::attributes(
-            &self.resolve(&call.object).await?.attributes,
-        ))
+        let object = self.resolve(&call.object).await?;
+        Ok(convert::attributes(&object.attributes))
     }
 
     pub(super) async fn set_attr(&self, call: SetAttr) -> Reply<Wcc, Wcc> {

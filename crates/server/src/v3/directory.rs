@@ -43,7 +43,8 @@ impl V3Handler<'_, '_> {
                 .await
             }
             CreateHow::Unchecked(attributes) => {
-                let (dir, name) = (self.resolve_for_change(&entry.dir).await?, entry.name);
+                let dir = self.resolve_for_change(&entry.dir).await?;
+                let name = entry.name;
                 let initial = convert::set_attributes(attributes);
                 let made = match self
                     .request
@@ -125,10 +126,8 @@ impl V3Handler<'_, '_> {
     }
 
     pub(super) async fn link(&self, Link { file, entry }: Link<'_>) -> Reply<Linked, Linked> {
-        let (file, dir) = (
-            self.resolve(&file).await?,
-            self.resolve_for_change(&entry.dir).await?,
-        );
+        let file = self.resolve(&file).await?;
+        let dir = self.resolve_for_change(&entry.dir).await?;
         let result = self.request.link(&file, &dir.object, entry.name).await;
         let attributes = self
             .request

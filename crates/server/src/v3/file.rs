@@ -13,13 +13,8 @@ use crate::wire;
 impl V3Handler<'_, '_> {
     pub(super) async fn read_link(&self, call: ReadLink) -> Reply<ReadLinkOk, Option<Attributes>> {
         let (link, attributes) = self.resolve_with_attributes(&call.symlink).await?;
-        let target = Bytes::from(
-            self.request
-                .read_link(&link)
-                .await
-                .or_fail_with(attributes)?,
-        )
-        .into();
+        let target = self.request.read_link(&link).await;
+        let target = Bytes::from(target.or_fail_with(attributes)?).into();
         Ok(ReadLinkOk { attributes, target })
     }
 
@@ -59,7 +54,9 @@ impl V3Handler<'_, '_> {
         // close in time that ctime does not show it.
         let end = offset + count as u64;
         let size = wcc.after.map(|after| after.size);
-        wcc.before = (wcc.before).filter(|before| size == Some(before.size.max(end)));
+        wcc.before = wcc
+            .before
+            .filter(|before| size == Some(before.size.max(end)));
         Ok(WriteOk {
             wcc,
             count: count as u32,

@@ -202,8 +202,8 @@ impl<'c> V3Handler<'_, 'c> {
         out: &'s mut Message,
     ) -> ProcedureFuture<'s> {
         Ok(Box::pin(async move {
-            while let Some(duplicate) = cache.and_then(|it| {
-                it.find_running(self.request.client(), self.call.xid, self.connection)
+            while let Some(duplicate) = cache.and_then(|cache| {
+                cache.find_running(self.request.client(), self.call.xid, self.connection)
             }) {
                 if !self.await_original(duplicate).await {
                     return;
@@ -269,7 +269,8 @@ impl<'c> V3Handler<'_, 'c> {
             }
         };
         let reply = procedure().await;
-        let (outcome, start) = (self.outcome::<P, T>(reply), out.reduced().len());
+        let outcome = self.outcome::<P, T>(reply);
+        let start = out.reduced().len();
         out.put(&outcome);
         // JUKEBOX is not cached: it asks for this very call again, which must then run.
         if !matches!(outcome, Outcome::Failed(Status::JUKEBOX, _)) {
@@ -293,10 +294,8 @@ impl<'c> V3Handler<'_, 'c> {
 impl<'a> V3Handler<'a, '_> {
     /// Verifies `handle`, and resolves its file.
     async fn resolve(&self, handle: &Handle) -> Result<Object, FailureCause> {
-        Ok(self
-            .request
-            .resolve(self.request.verify(handle.as_bytes())?)
-            .await?)
+        let id = self.request.verify(handle.as_bytes())?;
+        Ok(self.request.resolve(id).await?)
     }
 
     /// Resolves a file for a procedure that does not change it. Also returns its post-operation

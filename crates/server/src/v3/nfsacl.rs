@@ -37,7 +37,8 @@ impl V3Handler<'_, '_> {
         if mask & !WHOLE_MASK != 0 {
             return Err(Error::Invalid);
         }
-        let (mut access, mut default) = (Acl::default(), Acl::default());
+        let mut access = Acl::default();
+        let mut default = Acl::default();
         for (acl, kind, entries_bit, count_bit) in [
             (
                 &mut access,
