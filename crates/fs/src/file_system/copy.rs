@@ -79,11 +79,11 @@ mod tests {
 
     /// Its first two commits are to be tried later.
     #[derive(Default)]
-    struct Busy {
+    struct BusyFs {
         commits: AtomicU32,
     }
 
-    impl FileSystem for Busy {
+    impl FileSystem for BusyFs {
         type Node = ();
 
         fn root(&self) -> FileId {
@@ -141,7 +141,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_copy_that_has_written_waits_for_its_commit() {
-        let (fs, cx) = (Busy::default(), Context::new(Caller::ROOT));
+        let (fs, cx) = (BusyFs::default(), Context::new(Caller::ROOT));
         assert_eq!(fs.copy(&cx, (&(), 0), (&(), 10), 10).await, Ok(10));
         assert_eq!(fs.commits.load(SeqCst), 3);
     }

@@ -62,7 +62,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_first_step_of_a_change_can_be_put_off() {
+    fn only_the_first_step_of_a_change_can_fail_with_try_later() {
         let busy_once = || {
             let mut outcome = Some(Err(Error::TryLater));
             move || outcome.take().unwrap_or(Ok(()))

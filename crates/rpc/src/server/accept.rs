@@ -37,7 +37,7 @@ pub(super) struct Resources {
     pub(super) pool: Pool,
     /// When `sendfile` may be used again after a failure. The client retransmits the failed call,
     /// and must then get the short read or the error that only a read into memory can report.
-    files_from: Mutex<Option<Instant>>,
+    no_sendfile_until: Mutex<Option<Instant>>,
     warnings: RateLimitedLog,
 }
 
@@ -68,7 +68,7 @@ impl Resources {
             accounts: Accounts::new(&limits),
             credit_pool: CreditPool::new(limits.memory / 8),
             pool: Pool::default(),
-            files_from: Mutex::default(),
+            no_sendfile_until: Mutex::default(),
             warnings: RateLimitedLog::new(WARNING_INTERVAL),
         }
     }
@@ -230,7 +230,7 @@ impl<S: Service> Acceptor<S> {
         let resources = &*self.resources;
         let allowance = resources.accounts.allowance();
         let memory = ConnectionMemory::new(&resources.accounts, allowance.is_some());
-        let files_from = *resources.files_from.lock();
+        let no_sendfile_until = *resources.no_sendfile_until.lock();
         let stall = resources.limits.stall;
         let orphans = resources.orphans.of(peer.addr.ip());
         let connection = Connection::new(
@@ -239,14 +239,14 @@ impl<S: Service> Acceptor<S> {
             reverse_calls,
             memory,
             &orphans,
-            files_from,
+            no_sendfile_until,
             stall,
         );
         let (end, calls) = connection.serve(&mut permit).await;
         drop(permit);
         match end {
             Error::FileFailed(_) => {
-                *resources.files_from.lock() = Some(Instant::now() + FILES_PAUSE)
+                *resources.no_sendfile_until.lock() = Some(Instant::now() + SENDFILE_PAUSE)
             }
             Error::Stalled | Error::TooLong { .. } | Error::CreditsExceeded => {
                 self.warn(format_args!("dropped {}: {end}", peer.addr));
@@ -265,5 +265,5 @@ impl<S: Service> Acceptor<S> {
 
 /// The pause after a failed `accept`, which mostly lacks descriptors and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
-const FILES_PAUSE: Duration = Duration::from_secs(60);
+const SENDFILE_PAUSE: Duration = Duration::from_secs(60);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);

@@ -51,7 +51,7 @@ pub(super) struct Connection<'a, S: Service, R: Responder> {
     suspended_bytes: usize,
     reverse_calls: ReverseCalls,
     /// Until this time, results are read into memory even if the transport can `sendfile`.
-    files_from: Option<Instant>,
+    no_sendfile_until: Option<Instant>,
     intake: Intake,
     /// Detect a peer that stalls in sending a call, and one that stalls in taking replies.
     watchdogs: [Watchdog; 2],
@@ -76,7 +76,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         reverse_calls: ReverseCalls,
         memory: ConnectionMemory<'a, R::ReplyContext>,
         orphans: &'a AtomicUsize,
-        files_from: Option<Instant>,
+        no_sendfile_until: Option<Instant>,
         stall: Duration,
     ) -> Self {
         let traffic = dispatcher.service.traffic();
@@ -92,7 +92,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
             had_calls: false,
             suspended_bytes: 0,
             reverse_calls,
-            files_from,
+            no_sendfile_until,
             intake: Intake::Open,
             watchdogs: [stall; 2].map(Watchdog::new),
             stop_watchdog: None,
@@ -207,7 +207,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
             } else if let Poll::Ready((request, grant)) = self.memory.poll_granted(cx) {
                 match grant {
                     Some(grant) => self.accept(request, grant)?,
-                    None => self.refuse_for_now(request.call)?,
+                    None => self.tell_to_retry(request.call)?,
                 }
             } else if let Poll::Ready(event) = self.poll_event(cx)? {
                 self.handle_event(cx, event)?;
@@ -265,8 +265,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         });
         while checks.poll_tick(cx).is_ready() {
             let is_stalled = |account| self.dispatcher.service.is_stalled(account);
-            self.memory.check(is_stalled);
-            self.window.check(is_stalled);
+            self.memory.mark_stalled(is_stalled);
+            self.window.mark_stalled(is_stalled);
             // The next batch refuses the calls of the stalled accounts.
             cx.waker().wake_by_ref();
         }
@@ -366,7 +366,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
                     must_retry_later: false,
                 })
             }
-            ResponderEvent::Skipped(call) => self.refuse_for_now(call),
+            ResponderEvent::Skipped(call) => self.tell_to_retry(call),
             ResponderEvent::Ended(answer) => {
                 self.reverse_calls.deliver(answer);
                 self.reverse_calls.send(cx, &mut self.responder)
@@ -396,7 +396,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
 
     /// Has the service tell the client to retry a call that gets no memory. The service sees only
     /// the call's head.
-    fn refuse_for_now(&mut self, call: CallHead<R::ReplyContext>) -> Result<(), Error> {
+    fn tell_to_retry(&mut self, call: CallHead<R::ReplyContext>) -> Result<(), Error> {
         if call.buffer_bytes.is_some() {
             self.responder.skip(call);
             return Ok(());
@@ -422,8 +422,9 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         if let Some(meter) = &mut self.meter {
             meter.count_call(message_bytes, &self.responder);
         }
-        self.files_from.take_if(|from| Instant::now() >= *from);
-        let takes_files = self.responder.takes_files() && self.files_from.is_none();
+        self.no_sendfile_until
+            .take_if(|from| Instant::now() >= *from);
+        let takes_files = self.responder.takes_files() && self.no_sendfile_until.is_none();
         match self.calls.start(self.dispatcher, call, takes_files) {
             Some(finished) => self.reply(finished),
             None => {

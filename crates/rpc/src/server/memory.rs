@@ -178,7 +178,7 @@ impl<'a, T> ConnectionMemory<'a, T> {
     }
 
     /// Marks the accounts that are stalled and whose calls have got no further since the last check.
-    pub(super) fn check(&mut self, is_stalled: impl Fn(u64) -> bool) {
+    pub(super) fn mark_stalled(&mut self, is_stalled: impl Fn(u64) -> bool) {
         self.queues.retain_mut(|queue| {
             let is_stuck =
                 !mem::take(&mut queue.has_moved) && queue.account.is_some_and(&is_stalled);

@@ -96,7 +96,7 @@ impl<T> Window<T> {
     }
 
     /// Marks the accounts that are stalled and whose calls have got no further since the last check.
-    pub(super) fn check(&mut self, is_stalled: impl Fn(u64) -> bool) {
+    pub(super) fn mark_stalled(&mut self, is_stalled: impl Fn(u64) -> bool) {
         for queue in &mut self.queues {
             let is_stuck = !queue.has_moved && (queue.is_stalled || !queue.waiting.is_empty());
             queue.is_stalled = is_stuck && is_stalled(queue.account);

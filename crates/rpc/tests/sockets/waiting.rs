@@ -39,7 +39,7 @@ struct StallingService {
     begun: AtomicUsize,
     ended: AtomicUsize,
     is_stalled: AtomicBool,
-    put_off: AtomicUsize,
+    told_to_retry: AtomicUsize,
     /// Each connection whose calls the server is holding back has a reference.
     pauses: Arc<()>,
     first_backchannel: OnceLock<Backchannel>,
@@ -96,7 +96,7 @@ impl Service for StallingService {
         let (account, read_bytes): (u64, u32) =
             (call.arguments.decode()?, call.arguments.decode()?);
         if call.must_retry_later {
-            self.put_off.fetch_add(1, SeqCst);
+            self.told_to_retry.fetch_add(1, SeqCst);
             return Err(Refusal::SystemError);
         }
         self.first_backchannel
@@ -228,7 +228,7 @@ async fn calls_for_another_account_pass_those_that_wait_on_the_same_connection()
 }
 
 #[tokio::test]
-async fn calls_that_cannot_begin_are_put_off_once_their_account_is_stalled() {
+async fn calls_that_cannot_begin_are_told_to_retry_once_their_account_is_stalled() {
     let rdma = [Provider::Roce, Provider::Iwarp].map(Transport::Rdma);
     let long = TRANSPORTS.map(|transport| (transport, MIB));
     let cases = long.into_iter().chain(rdma.map(|transport| (transport, 0)));
@@ -241,10 +241,14 @@ async fn calls_that_cannot_begin_are_put_off_once_their_account_is_stalled() {
         until(async || setup.pauses() == 1).await;
         // The server, whose clock is real, gets time to put calls off, and must not.
         tokio::time::sleep(Duration::from_millis(2500)).await;
-        assert_eq!(setup.service.put_off.load(SeqCst), 0, "it is only slow");
+        assert_eq!(
+            setup.service.told_to_retry.load(SeqCst),
+            0,
+            "it is only slow"
+        );
 
         setup.service.is_stalled.store(true, SeqCst);
-        until(async || setup.begun() + setup.service.put_off.load(SeqCst) == 70).await;
+        until(async || setup.begun() + setup.service.told_to_retry.load(SeqCst) == 70).await;
         assert!(setup.begun() <= 56);
         Transfer::new(HEALTHY, MIB, MIB)
             .run(client.clone())
@@ -280,7 +284,7 @@ async fn stalled_calls_of_a_hosts_closed_connection_count_against_its_new_one() 
     for _ in 0..20 {
         calls.spawn(Transfer::new(FROZEN, 0, 0).run(client.clone()));
     }
-    until(async || setup.begun() + setup.service.put_off.load(SeqCst) == 56 + 20).await;
+    until(async || setup.begun() + setup.service.told_to_retry.load(SeqCst) == 56 + 20).await;
     assert_eq!(setup.begun(), 63);
 }
 
@@ -292,7 +296,10 @@ async fn a_stalled_account_does_not_get_a_new_connections_only_credit() {
         .await
         .unwrap();
     Transfer::new(FROZEN, 0, 0).run(client).await.unwrap_err();
-    assert_eq!((setup.begun(), setup.service.put_off.load(SeqCst)), (0, 1));
+    assert_eq!(
+        (setup.begun(), setup.service.told_to_retry.load(SeqCst)),
+        (0, 1)
+    );
 }
 
 #[tokio::test]
