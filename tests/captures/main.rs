@@ -22,7 +22,8 @@ struct Conversation {
     replies: Vec<Bytes>,
     /// The client's memory, as far as RDMA Reads and Writes show it.
     memory: HashMap<(Key, u64), u8>,
-    /// Where the data of each Read or Write packet belongs, by PSN. Only the server asks for either.
+    /// Where the data of each Read or Write packet belongs, by PSN. Only the server asks for
+    /// either.
     targets: HashMap<u32, (Key, u64)>,
 }
 

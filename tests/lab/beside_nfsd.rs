@@ -1,8 +1,8 @@
 //! Small cases in which flitfs must do as nfsd does.
 //!
-//! A [`Case`] is an exports file, a script that prepares `/srv`, and the steps to run. Each case also
-//! asserts a part of the output, so that it cannot pass by failing alike on both servers. The cases
-//! about ACLs and file sizes are in `file_systems.rs`.
+//! A [`Case`] is an exports file, a script that prepares `/srv`, and the steps to run. Each case
+//! also asserts a part of the output, so that it cannot pass by failing alike on both servers. The
+//! cases about ACLs and file sizes are in `file_systems.rs`.
 
 use crate::harness::Case;
 use crate::harness::Step::{Client, Server};

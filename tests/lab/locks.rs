@@ -1,4 +1,5 @@
-//! The locks of a Linux NFSv4 client hold against local processes, and across an outage or a restart.
+//! The locks of a Linux NFSv4 client hold against local processes, and across an outage or a
+//! restart.
 
 use std::{fs, thread};
 

@@ -170,7 +170,8 @@ fn a_client_that_vanishes_is_noticed(lab: &Lab) {
     lab.prepare_for_verbs();
     let server = GuestServer::start(lab, USUAL_LIMIT_KIB);
     let idle = server.mount("");
-    // A client on the host connects, and freezes. The kernel's client, which is only idle, must stay.
+    // A client on the host connects, and freezes. The kernel's client, which is only idle, must
+    // stay.
     let port = GuestServer::RDMA_PORT.to_string();
     let mut client = lab
         .flitfs_as(User::Ordinary)

@@ -1,4 +1,5 @@
-//! Checks that imports point down: no two modules of a crate depend on each other, however indirectly.
+//! Checks that imports point down: no two modules of a crate depend on each other, however
+//! indirectly.
 //!
 //! A module may use what its ancestors define, as one that adds methods to its parent's type does.
 //! Test and fuzzing modules do not count.

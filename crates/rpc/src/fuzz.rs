@@ -1,4 +1,5 @@
-//! The body of the `rpc` target in `fuzz/`: TCP records, RPC headers, and RPC-over-RDMA at both ends.
+//! The body of the `rpc` target in `fuzz/`: TCP records, RPC headers, and RPC-over-RDMA at both
+//! ends.
 
 use std::task::{Context, Poll, Waker};
 

@@ -10,7 +10,7 @@ use flitfs_runtime::Reservation;
 pub(crate) enum MemoryGrant {
     /// For a message that no call accounts for, such as a callback.
     None,
-    /// So many bytes of the connection's allowance.
+    /// A number of bytes from the connection's allowance.
     Allowance(Allowance, usize),
     /// A part of the server's budget.
     Budget(Reservation),

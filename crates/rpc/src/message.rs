@@ -86,7 +86,8 @@ pub struct ReplyHeader {
 
 impl ReplyHeader {
     /// The longest header that a server sends for our credentials: six words, and then either a
-    /// version range or the shorthand verifier that some servers offer, for which we allow 64 bytes.
+    /// version range or the shorthand verifier that some servers offer, for which we allow 64
+    /// bytes.
     pub(crate) const BYTES_MAX: usize = 6 * 4 + 64;
 }
 
@@ -120,7 +121,8 @@ impl Decode<'_> for ReplyHeader {
             ReplyBody::Accepted(_, accepted) => match accepted {
                 Accepted::Success => Ok(()),
                 Accepted::ProgramUnavailable => Err(Refusal::ProgramUnavailable),
-                // rclone's NFS server sends this code, with no versions, for a procedure that it lacks.
+                // rclone's NFS server sends this code, with no versions, for a procedure that it
+                // lacks.
                 Accepted::ProgramMismatch if decoder.rest().is_empty() => {
                     Err(Refusal::ProcedureUnavailable)
                 }
@@ -175,8 +177,9 @@ pub enum Refusal {
     /// SYSTEM_ERR.
     #[error("the server had an internal error")]
     SystemError,
-    /// A service's word that no reply is needed, as for a duplicate. On any transport but TCP, where
-    /// a call holds no credit, it is sent as SYSTEM_ERR.
+    /// The service wants no reply to be sent, as for a duplicate of a running call. Only TCP obeys
+    /// that. Over RDMA a call holds a credit until it is answered, so the other transports send
+    /// SYSTEM_ERR.
     #[error("the server dropped the call")]
     Dropped,
 }

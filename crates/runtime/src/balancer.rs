@@ -19,7 +19,10 @@ impl<T> LoopBalancer<T> {
     ///
     /// If the balancer has no loops.
     pub fn least_loaded(&self) -> Arc<T> {
-        let least_loaded = self.0.iter().min_by_key(|it| Arc::strong_count(it));
+        let least_loaded = self
+            .0
+            .iter()
+            .min_by_key(|event_loop| Arc::strong_count(event_loop));
         least_loaded.expect("there is an event loop").clone()
     }
 }

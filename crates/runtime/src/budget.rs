@@ -130,14 +130,14 @@ impl Share {
         self.0.reserve(amount)
     }
 
-    /// How much it holds.
+    /// How much the share holds.
     pub fn used(&self) -> usize {
         self.0.used()
     }
 }
 
 impl Reservation {
-    /// How much it holds.
+    /// How much is reserved.
     pub fn amount(&self) -> usize {
         self.amount
     }
@@ -209,7 +209,7 @@ impl Holder {
 
     fn try_reserve(self: &Arc<Self>, amount: usize) -> Option<Reservation> {
         let mut state = self.budget.0.lock();
-        let is_behind = state.queue_of(self).is_some_and(|it| it.is_held_up);
+        let is_behind = state.queue_of(self).is_some_and(|queue| queue.is_held_up);
         let fits = !is_behind && state.obstacle(self, amount).is_none();
         fits.then(|| state.take(self, amount))
     }
@@ -273,8 +273,8 @@ enum Obstacle {
 
 impl BudgetState {
     fn queue_of(&mut self, holder: &Arc<Holder>) -> Option<&mut Queue> {
-        let is_it = |queue: &&mut Queue| Arc::ptr_eq(&queue.account, holder.account());
-        self.queues.iter_mut().find(is_it)
+        let is_holders = |queue: &&mut Queue| Arc::ptr_eq(&queue.account, holder.account());
+        self.queues.iter_mut().find(is_holders)
     }
 
     fn obstacle(&self, holder: &Arc<Holder>, amount: usize) -> Option<Obstacle> {

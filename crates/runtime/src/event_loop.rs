@@ -77,7 +77,7 @@ impl EventLoops {
         Ok(this)
     }
 
-    /// For spawning tasks on each loop.
+    /// One handle for each loop, for spawning tasks on it.
     pub fn handles(&self) -> &[Handle] {
         &self.handles
     }
@@ -137,7 +137,7 @@ pub(crate) fn enqueue(work: Work, pool: Option<&Arc<ThreadPool>>) -> Result<(), 
         let Some(event_loop) = current else {
             return Err(work);
         };
-        let pool = pool.inspect(|it| it.brief_job_queued()).cloned();
+        let pool = pool.inspect(|pool| pool.brief_job_queued()).cloned();
         let mut state = event_loop.state.lock();
         state.queue.push_back((work, pool));
         state.end_turn();
@@ -239,7 +239,7 @@ impl EventLoop {
         let mut sleeps = sys::voluntary_context_switches();
         let mut now = Instant::now();
         while let Some((work, pool)) = state.queue.pop_front() {
-            if let Some(pool) = pool.as_ref().filter(|it| !it.is_quick(now)) {
+            if let Some(pool) = pool.as_ref().filter(|pool| !pool.is_quick(now)) {
                 MutexGuard::unlocked(state, || pool.brief_job_declined(work));
                 continue;
             }
@@ -301,7 +301,10 @@ impl Monitor {
     fn run(&self, loops: &[Arc<EventLoop>]) {
         let mut seen = vec![0; loops.len()];
         while !self.is_stopped.load(SeqCst) {
-            let checks = loops.iter().zip(&mut seen).map(|(it, seen)| it.check(seen));
+            let checks = loops
+                .iter()
+                .zip(&mut seen)
+                .map(|(event_loop, seen)| event_loop.check(seen));
             if checks.filter(|&has_had_jobs| has_had_jobs).count() > 0 {
                 self.is_asleep.store(false, SeqCst);
                 thread::sleep(TICK);

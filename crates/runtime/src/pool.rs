@@ -31,8 +31,8 @@ impl Pool {
     /// A pool for a process in which registered memory is marked `MADV_DONTFORK`, so that forked
     /// children lack those pages.
     ///
-    /// A child would crash on anything else that lay in such a page. So each buffer has its pages to
-    /// itself, and a block, which may stay registered while idle, is freed only with the pool.
+    /// A child would crash on anything else that lay in such a page. So each buffer has its pages
+    /// to itself, and a block, which may stay registered while idle, is freed only with the pool.
     pub fn with_own_pages() -> Self {
         Self(Arc::new(Blocks {
             has_own_pages: true,
@@ -252,9 +252,11 @@ struct Class {
 
 const KIB: usize = 1024;
 const PAGE_BYTES: usize = 4 * KIB;
-/// The size classes up to here keep at most 3 MiB idle.
+/// The longest buffer that a child pool keeps to itself. The size classes up to this length keep at
+/// most 3 MiB idle.
 const SHORT_BYTES_MAX: usize = 8 * KIB;
-/// From here up, a size class has room for the part of a page that is skipped.
+/// The shortest buffer that [`Pool::take_aligned_at`] aligns. From this length up, the size classes
+/// have room for the part of a page that is skipped.
 const ALIGNED_BYTES_MIN: usize = 16 * KIB;
 
 /// The large classes are a power of two of data and 16 KiB for the headers around it. A pool

@@ -2,8 +2,8 @@
 //!
 //! When the next packet is microseconds away, polling is cheaper for both ends than sleeping and
 //! being woken. When the packet is further off, or the peer needs this very processor to send it,
-//! polling is waste. Each spin that finds no traffic therefore doubles the number of pauses at which
-//! the caller sleeps without spinning, and each spin that finds traffic halves that number.
+//! polling is waste. Each spin that finds no traffic therefore doubles the number of pauses at
+//! which the caller sleeps without spinning, and each spin that finds traffic halves that number.
 
 use std::time::{Duration, Instant};
 

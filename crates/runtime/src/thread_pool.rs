@@ -47,8 +47,7 @@ impl ThreadPool {
     pub(crate) fn wait_until_idle(&self, timeout: Duration) -> bool {
         let mut state = self.state.lock();
         let is_at_work = |state: &mut PoolState| !state.is_idle();
-        let idle = &self.is_idle;
-        idle.wait_while_for(&mut state, is_at_work, timeout);
+        self.is_idle.wait_while_for(&mut state, is_at_work, timeout);
         state.is_idle()
     }
 

@@ -81,7 +81,8 @@ impl Lab {
             .succeeds()
     }
 
-    /// Returns whatever `script` prints, or why it did not run. A failing test collects logs with this.
+    /// Returns whatever `script` prints, or why it did not run. A failing test collects logs with
+    /// this.
     pub(super) fn try_run(&self, script: &str) -> String {
         self.guest().try_run(script)
     }

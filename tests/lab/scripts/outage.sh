@@ -5,7 +5,8 @@ restart_nfsd() {
   echo Y >/proc/fs/nfsd/v4_end_grace || true
 }
 
-# Keeps the guest from reaching any NFS server over TCP, its own included, for longer than a lease of 10 s.
+# Keeps the guest from reaching any NFS server over TCP, its own included, for longer than a lease
+# of 10 s.
 outage() {
   ip rule add pref 20 table local
   ip rule del pref 0

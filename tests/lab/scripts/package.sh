@@ -1,4 +1,5 @@
-# Installs the package in a throw-away root, and runs its unit's command with its unit's capabilities.
+# Installs the package in a throw-away root, and runs its unit's command with its unit's
+# capabilities.
 promtool=${LAB_DIR:?}/tools/bin/promtool
 root=$PWD/root
 unit=$root/lib/systemd/system/flitfs.service

@@ -28,7 +28,7 @@ pub(crate) async fn through_memory<F: FileSystem + ?Sized>(
     Err(Error::Io)
 }
 
-/// Repeats `step` until it no longer asks to be tried later.
+/// Repeats `step` until it returns anything but [`Error::TryLater`].
 async fn finish<T, F: Future<Output = Result<T>>>(step: impl Fn() -> F) -> Result<T> {
     loop {
         match step().await {
@@ -77,7 +77,7 @@ mod tests {
     use super::*;
     use crate::{Attributes, Bytes, Caller, Cookie, Entry, FileId, Listing, Name};
 
-    /// Its first two commits are to be tried later.
+    /// A file system whose first two commits fail with `TryLater`.
     #[derive(Default)]
     struct BusyFs {
         commits: AtomicU32,
@@ -141,7 +141,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_copy_that_has_written_waits_for_its_commit() {
-        let (fs, cx) = (BusyFs::default(), Context::new(Caller::ROOT));
+        let fs = BusyFs::default();
+        let cx = Context::new(Caller::ROOT);
         assert_eq!(fs.copy(&cx, (&(), 0), (&(), 10), 10).await, Ok(10));
         assert_eq!(fs.commits.load(SeqCst), 3);
     }

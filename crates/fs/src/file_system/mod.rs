@@ -61,11 +61,11 @@ pub trait FileSystem: Send + Sync + 'static {
     /// The directory that holds `dir`. The root is its own parent.
     fn parent(&self, cx: &Context, dir: &Self::Node) -> impl Future<Output = Result<Entry>> + Send;
 
-    /// Adds to `listing` the entries of `dir` that follow `after`, without `.` and `..`, until it is
-    /// full or there are no more.
+    /// Adds to `listing` the entries of `dir` that follow `after`, without `.` and `..`, until it
+    /// is full or there are no more.
     ///
-    /// An entry that exists throughout is listed exactly once, however the directory changes between
-    /// calls.
+    /// An entry that exists throughout is listed exactly once, however the directory changes
+    /// between calls.
     fn read_dir(
         &self,
         cx: &Context,
@@ -156,8 +156,10 @@ pub trait FileSystem: Send + Sync + 'static {
         0
     }
 
-    /// Tells apart the parts of the tree that can stall by themselves, such as mounted disks. One
-    /// that does then holds up no call on the others. A client may have made `id` up.
+    /// Names the part of the tree that a file lies in, where parts can stall by themselves, as
+    /// mounted disks do. A part that stalls then holds up no call on the others.
+    ///
+    /// `id` has not been verified, so it may be anything that a client has made up.
     fn volume(_id: &FileId) -> u64 {
         0
     }

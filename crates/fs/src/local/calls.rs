@@ -284,18 +284,23 @@ impl FileSystem for LocalFs {
         file: &LocalNode,
         access: Access,
     ) -> Result<Option<Box<dyn OpenFile<LocalNode>>>> {
-        let is_prepared = cx.resources.is_some_and(|it| it.open.lock().is_some());
-        let hold = move |job: &JobContext, file: &LocalNode| {
+        let is_prepared = cx
+            .resources
+            .is_some_and(|resources| resources.open.lock().is_some());
+        let open_file = move |job: &JobContext, file: &LocalNode| {
             job.open_for_client(file, access, is_prepared)
         };
         let waits = self.waits_for_access_check(cx, file);
         let open = if access.write {
-            self.change_job(cx, file, waits, hold).await?
+            self.change_job(cx, file, waits, open_file).await?
         } else {
-            self.read_job(cx, file, waits, hold).await?
+            self.read_job(cx, file, waits, open_file).await?
         };
-        // Not before now, since an open that fails may be tried again.
-        if let Some(prepared) = cx.resources.and_then(|it| it.open.lock().take()) {
+        // Take the reservation only now, because an open that fails may be tried again with it.
+        if let Some(prepared) = cx
+            .resources
+            .and_then(|resources| resources.open.lock().take())
+        {
             open.keep(prepared);
         }
         Ok(Some(Box::new(open)))

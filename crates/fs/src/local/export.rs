@@ -5,8 +5,8 @@
 //! 1. The cache. The kernel's path of the file must show it to be inside: a directory's every time,
 //!    another file's at short intervals.
 //! 2. The index. Opening each name in turn from a directory that is inside needs no other proof.
-//! 3. `open_by_handle_at`, given the capability. It proves a deleted file stale at once. But it also
-//!    reaches files outside the export, so it too counts only if the path is inside.
+//! 3. `open_by_handle_at`, given the capability. It proves a deleted file stale at once. But it
+//!    also reaches files outside the export, so it too counts only if the path is inside.
 //! 4. A [search](super::search).
 //!
 //! An id therefore resolves to the same file with and without privileges.

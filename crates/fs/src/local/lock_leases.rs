@@ -4,7 +4,8 @@
 //! Linux grants a write lease only to a file's sole open file description, and any further open
 //! breaks it, even by the same process. So the lease goes on the description that holds the file's
 //! locks, the server's other descriptions of the file are closed, and until the lease ends all the
-//! server's I/O shares that one. Files stay pinned by their `O_PATH` descriptors, which do not count.
+//! server's I/O shares that one. Files stay pinned by their `O_PATH` descriptors, which do not
+//! count.
 //!
 //! A description that can only read holds only shared locks, which no other reader can conflict
 //! with. It takes a read lease, which leaves room for readers and for delegations.
@@ -94,7 +95,8 @@ impl LockLeases {
         Some(Watch::new((lease, sharing, disk.deferred(opened.clone()))))
     }
 
-    /// Closes the descriptions of a file other than `kept`, once the calls that use them have ended.
+    /// Closes the descriptions of a file other than `kept`, once the calls that use them have
+    /// ended.
     fn close_others(&self, id: &FileId, kept: &OpenDescription) {
         let mut others = self.detach(id, |opened| !Arc::ptr_eq(&opened.file, &kept.file));
         let deadline = Instant::now() + CALLS_WAIT_MAX;

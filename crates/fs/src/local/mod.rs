@@ -10,7 +10,7 @@
 //! | Topic | Modules |
 //! |---|---|
 //! | Data | [`read_write`] chooses the path, [`data`] does the I/O; [`extents`], [`atime`] |
-//! | Names and attributes | [`names`], [`metadata`], [`listing`], [`xattrs`], [`paths`], [`limits`] |
+//! | Names, attributes | [`names`], [`metadata`], [`listing`], [`xattrs`], [`paths`], [`limits`] |
 //! | From an id to a file | [`resolve`], [`export`], [`cache`], [`index`], [`search`], [`walk`] |
 //! | Permissions | [`acl`], [`kernel_check`], [`credentials`], [`owner_override`], [`boundary`] |
 //! | Stable storage | [`durability`], [`journal`], [`retry`], [`state`] |
@@ -190,7 +190,8 @@ impl LocalFs {
         self.core.export.searches.both().map(Search::walks).sum()
     }
 
-    /// The canonical path that the top directory has now. A mount may [cover](Self::is_in_place) it.
+    /// The canonical path that the top directory has now. A mount may [cover](Self::is_in_place)
+    /// it.
     pub fn path(&self) -> io::Result<PathBuf> {
         Ok(paths::kernel_path(&self.core.export.root)?)
     }

@@ -24,7 +24,8 @@ pub(super) struct LocalOpen {
 }
 
 impl JobContext<'_> {
-    /// If the open `is_prepared`, the caller has its reservation, and hands that over afterwards.
+    /// Opens a file for a client. If `is_prepared`, the caller has reserved the descriptors
+    /// already, and passes that reservation to [`LocalOpen::keep`] afterwards.
     pub(super) fn open_for_client(
         &self,
         node: &LocalNode,
@@ -43,8 +44,11 @@ impl JobContext<'_> {
             (false, true) => OFlags::WRONLY,
             (true, true) => OFlags::RDWR,
         };
-        let reserved = (!is_prepared).then(|| self.reserve(node, DESCRIPTORS));
-        let reserved = reserved.transpose()?;
+        let reserved = if is_prepared {
+            None
+        } else {
+            Some(self.reserve(node, DESCRIPTORS)?)
+        };
         // Take over a cached writable descriptor: the one that created the file can write whatever
         // the mode is.
         let suits = |opened: &mut OpenDescription| access.write && opened.allows(flags);

@@ -19,7 +19,8 @@ pub(super) fn finish<T>(mut step: impl FnMut() -> Result<T>) -> Result<T> {
     }
 }
 
-/// The steps of one change. The first may still be refused, and the others are [finished](finish).
+/// Runs the steps of one change. The first may fail with `TryLater`, because nothing has been done
+/// yet. Each later step is [repeated](finish) instead.
 #[derive(Default)]
 pub(super) struct Steps {
     has_begun: bool,

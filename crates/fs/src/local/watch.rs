@@ -210,7 +210,8 @@ impl Watcher {
         }
     }
 
-    /// Reads what one buffer holds, so that a stream of events cannot keep a lease's breaker waiting.
+    /// Reads what one buffer holds, so that a stream of events cannot keep a lease's breaker
+    /// waiting.
     fn read_events(&self, broken: &mut Vec<OnBreak>) -> Result<(), Errno> {
         let mut buffer = [MaybeUninit::uninit(); EVENT_BUFFER_BYTES];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);

@@ -306,8 +306,9 @@ fn a_failed_owner_override_leaves_nothing_to_undo() {
     let base = common::open_tempdir(&std::env::temp_dir());
     common::unprivileged(|| {
         let dirs = ExportDirs::new(base.path());
-        // A program that is running cannot be opened for writing, whatever its mode. Another process
-        // copies it, as a child of this one could inherit the descriptor and keep it from running.
+        // A program that is running cannot be opened for writing, whatever its mode. Another
+        // process copies it, as a child of this one could inherit the descriptor and keep it from
+        // running.
         let program = dirs.path("cat");
         Command::new("cp").arg("/bin/cat").arg(&program).succeeds();
         chmod(&program, 0o555);

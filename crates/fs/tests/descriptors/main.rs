@@ -93,7 +93,7 @@ fn an_export_with_too_many_opens_refuses_more_and_leaves_room_for_others() {
     assert_eq!(greedy.open(id, READ).err(), Some(Error::TooManyOpenFiles));
     assert!(greedy.watch(id).is_none());
 
-    // What was prepared outlasts an open that fails, and serves one that succeeds.
+    // The reservation of `prepare_open` survives a failed open, and a successful open uses it up.
     let open_prepared = || greedy.fs.open(&prepared, &file, READ).wait();
     let taken: Vec<_> = std::iter::from_fn(|| File::open("/").ok()).collect();
     assert_eq!(open_prepared().err(), Some(Error::TryLater));

@@ -1,9 +1,9 @@
 //! The calls that await a reply, and the rules for timing them out and sending them again.
 //!
 //! A call is never sent twice on one connection (RFC 8267 §6.7.2). When the connection breaks, or
-//! the server stays silent, every unanswered call is queued again in its original order. The timeout
-//! runs from the last reply to any call, so a long queue on a slow link is not mistaken for a dead
-//! server. Nor is one slow call: when nothing else arrives, a NULL call tests the server.
+//! the server stays silent, every unanswered call is queued again in its original order. The
+//! timeout runs from the last reply to any call, so a long queue on a slow link is not mistaken for
+//! a dead server. Nor is one slow call: when nothing else arrives, a NULL call tests the server.
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
@@ -289,7 +289,7 @@ impl CallTable {
             let waited = call.sent_at.elapsed();
             oldest = oldest.max(waited);
             if waited >= retransmit_timeout(self.timeout, call.delays) {
-                call.delays = call.delays + 1;
+                call.delays += 1;
                 is_delayed = true;
             }
         }
@@ -396,7 +396,7 @@ impl CallTable {
         }
     }
 
-    /// Returns false if no call can ever come.
+    /// Waits until there is a call to send. Returns false if no call can ever come.
     pub(super) async fn wait_for_call(&mut self) -> bool {
         self.unsent.retain(|call| !call.request.caller.is_closed());
         if self.unsent.is_empty()
@@ -427,7 +427,8 @@ impl Request {
     }
 }
 
-/// How long a call is waited for in all while the server answers others, given a client's `timeout`.
+/// The total time for which a client with this `timeout` waits for one call, while the server
+/// answers other calls.
 pub fn slow_call_timeout(timeout: Duration) -> Duration {
     let timeout = timeout.min(TIMEOUT_MAX);
     retransmit_timeout(timeout, DELAYS_MAX) - retransmit_timeout(timeout, 0)

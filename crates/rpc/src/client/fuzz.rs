@@ -63,8 +63,8 @@ impl Requester for InProcess {
 
     fn poll_event(&mut self, _: &mut Context<'_>) -> Poll<Result<RequesterEvent, Error>> {
         let answer = self.answers.pop_front();
-        answer.map_or(Poll::Pending, |it| {
-            Poll::Ready(Ok(RequesterEvent::Ended(it)))
+        answer.map_or(Poll::Pending, |answer| {
+            Poll::Ready(Ok(RequesterEvent::Ended(answer)))
         })
     }
 

@@ -78,8 +78,8 @@ impl Client {
         }
     }
 
-    /// Like [`Self::connect`], to a Unix stream socket. It carries records as TCP does, and counts as
-    /// [`Transport::Tcp`] whatever `config` says.
+    /// Like [`Self::connect`], but to a Unix stream socket. That carries records as TCP does, and
+    /// counts as [`Transport::Tcp`] whatever `config` says.
     pub async fn connect_unix(path: &Path, mut config: Config) -> Result<Self, Error> {
         config.transport = Transport::Tcp;
         Self::start(UnixConnector(path.to_owned()), &config).await
@@ -226,7 +226,7 @@ impl Client {
     ///
     /// Call this before the process exits: nothing else tells an RDMA server that we are gone.
     pub async fn close(&self) {
-        // If the channel is full or closed, the driver is stopping already.
+        // If the channel is closed, the driver has stopped already.
         let _ = self.0.commands.send(Command::Stop).await;
         self.0.commands.closed().await;
     }

@@ -107,7 +107,7 @@ impl ReadPlan {
             assembly.place_base(at, &self.known, zero, base_used..base_used + gap);
             assembly.pull(position, chunk, 0..len);
             at = position + padded(len);
-            base_used = base_used + gap;
+            base_used += gap;
             assembly.buffer[position + len..at].copy_from_slice(padding(len));
         }
         assembly.place_base(at, &self.known, zero, base_used..self.base_bytes);

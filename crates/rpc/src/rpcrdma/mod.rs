@@ -10,7 +10,6 @@
 mod assembly;
 mod credits;
 mod header;
-
 mod negotiation;
 mod placement;
 mod requester;

@@ -109,7 +109,8 @@ impl RdmaRequester {
         Ok(Chunk(smallvec![self.connection.expose_deferred(len)?]))
     }
 
-    /// Moves as much of `call` to Read chunks as the threshold demands, and returns what stays inline.
+    /// Moves as much of `call` to Read chunks as the threshold demands, and returns what stays
+    /// inline.
     fn reduce(&mut self, call: &Message, lists: &mut ChunkLists) -> Result<Option<Message>, Error> {
         let room = self.params.send_bytes.saturating_sub(lists.header_bytes());
         if call.len() <= room {

@@ -2,9 +2,9 @@
 //!
 //! A Call waits in `arrived` as the Send that brought it, which is small. One that has Read chunks
 //! is offered to the server by its head, and takes a large buffer only once it has been granted the
-//! memory. Further Calls are offered only while few bytes are opened and unserved. A Reply's buffers
-//! and its grant belong to the connection until the peer acknowledges its Send, and no Call is served
-//! while many bytes are in that state. So the credits bound only the Sends.
+//! memory. Further Calls are offered only while few bytes are opened and unserved. A Reply's
+//! buffers and its grant belong to the connection until the peer acknowledges its Send, and no Call
+//! is served while many bytes are in that state. So the credits bound only the Sends.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -81,7 +81,7 @@ enum PendingRead {
 #[derive(Debug)]
 pub(crate) struct ReplyContext {
     xid: u32,
-    /// Without the Read list.
+    /// The Call's chunk lists, without the Read list.
     lists: ChunkLists,
     invalidate: Option<Key>,
     /// The Read list of a long Call, until its rest is fetched or skipped.
@@ -498,7 +498,8 @@ fn only_key(lists: &ChunkLists) -> Option<Key> {
     keys.next().filter(|&first| keys.all(|key| key == first))
 }
 
-/// The largest grant, and some leeway for a requester whose count includes calls that it gave up on.
+/// The largest grant, and some leeway for a requester whose count includes calls that it gave up
+/// on.
 const OUTSTANDING_MAX: usize = Credits::GRANTED as usize + 16;
 /// Enough to keep the link busy while one large Call is served.
 const OPENED_BYTES_MAX: usize = 4 << 20;

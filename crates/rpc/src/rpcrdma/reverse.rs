@@ -62,11 +62,13 @@ impl ReverseRequester {
 pub(super) fn classify(header: &Header, inline: &Bytes) -> Option<Result<(), RdmaErrorCode>> {
     match &header.body {
         // Chunks are optional in this direction (RFC 8167 §5.3).
-        Body::Message(lists) if call_xid(inline) == Some(header.xid) => Some(
-            (*lists == ChunkLists::default())
-                .then_some(())
-                .ok_or(RdmaErrorCode::Chunk),
-        ),
+        Body::Message(lists) if call_xid(inline) == Some(header.xid) => {
+            if *lists == ChunkLists::default() {
+                Some(Ok(()))
+            } else {
+                Some(Err(RdmaErrorCode::Chunk))
+            }
+        }
         // No Reply has a Read list.
         Body::NoMessage(lists) if !lists.reads.0.is_empty() => Some(Err(RdmaErrorCode::Chunk)),
         _ => None,

@@ -265,5 +265,6 @@ impl<S: Service> Acceptor<S> {
 
 /// The pause after a failed `accept`, which mostly lacks descriptors and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// How long new connections do without `sendfile` after it has failed.
 const SENDFILE_PAUSE: Duration = Duration::from_secs(60);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);

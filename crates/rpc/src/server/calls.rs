@@ -53,8 +53,8 @@ impl<'a, T: Send + 'a> RunningCalls<'a, T> {
         }
     }
 
-    /// Runs a call as far as it goes. If it is suspended, nothing wakes the task for it until
-    /// [`Self::poll_finished`] has been called.
+    /// Polls a call once, and returns it if it has ended. If it is suspended, nothing wakes the
+    /// task for it until [`Self::poll_finished`] has been called.
     pub(super) fn start(
         &mut self,
         dispatcher: &'a Dispatcher<'a, impl Service>,
@@ -69,7 +69,11 @@ impl<'a, T: Send + 'a> RunningCalls<'a, T> {
             drop(call.message);
             let reply_context = call.reply_context;
             let mut grant = call.grant;
-            grant.shrink_to(reply.as_ref().map_or(0, |it| reply_bytes(it, call.demand)));
+            grant.shrink_to(
+                reply
+                    .as_ref()
+                    .map_or(0, |reply| reply_bytes(reply, call.demand)),
+            );
             FinishedCall {
                 reply,
                 account,

@@ -9,7 +9,7 @@
 //! 5. [`RunningCalls`] polls it until it ends, and the responder sends the reply.
 //!
 //! Stages 2 and 4 queue calls by account, so that a stalled account holds up no other. A call that
-//! is queued behind a stalled account is refused for now, and the client retries it.
+//! is queued behind a stalled account does not run, and the client is told to retry it.
 
 use std::future::poll_fn;
 use std::mem;
@@ -164,7 +164,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
                     return batch;
                 }
                 let had_calls = mem::take(&mut self.had_calls);
-                // One more turn shows whether a file is slow.
+                // While a `sendfile` job runs, take one more turn: if the job has not ended by
+                // then, it counts as a hold-up.
                 if spin.polls_while_idle(had_calls) || had_calls && self.responder.is_reading_file()
                 {
                     return Poll::Ready(Ok(()));
@@ -243,7 +244,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         let credits = self
             .responder
             .credits()
-            .map(|it| if has_replied { it } else { 1 });
+            .map(|granted| if has_replied { granted } else { 1 });
         let free = credits
             .unwrap_or(CALLS_MAX)
             .saturating_sub(self.window.running_calls());
@@ -267,7 +268,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
             let is_stalled = |account| self.dispatcher.service.is_stalled(account);
             self.memory.mark_stalled(is_stalled);
             self.window.mark_stalled(is_stalled);
-            // The next batch refuses the calls of the stalled accounts.
+            // The next batch tells the calls of the stalled accounts to retry.
             cx.waker().wake_by_ref();
         }
     }
@@ -423,7 +424,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
             meter.count_call(message_bytes, &self.responder);
         }
         self.no_sendfile_until
-            .take_if(|from| Instant::now() >= *from);
+            .take_if(|until| Instant::now() >= *until);
         let takes_files = self.responder.takes_files() && self.no_sendfile_until.is_none();
         match self.calls.start(self.dispatcher, call, takes_files) {
             Some(finished) => self.reply(finished),
@@ -456,14 +457,15 @@ const CLOSING_TIME: Duration = Duration::from_secs(1);
 const STOPPING_STALL: Duration = Duration::from_secs(3);
 /// How long a stopping server waits for a stalled disk. The watchdog may take up to a third longer.
 pub(super) const STOPPING_WORK_TIMEOUT: Duration = Duration::from_secs(4);
-/// Calls are refused for now only if their queue has stood still for this long.
+/// Calls are told to retry only if their queue has stood still for this long.
 const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// The calls in a batch: few enough that a client has the first replies to work on while the rest
 /// are served. If all its calls were one batch, each end would sleep while the other works.
 const BATCH_CALLS: usize = 8;
-/// A batch ends here, so that the job of a large WRITE finds its data in the processor's cache.
+/// A batch ends once its suspended calls hold this many bytes, so that the job of a large WRITE
+/// finds its data in the processor's cache.
 const BATCH_SUSPENDED_BYTES: usize = 256 * 1024;
 /// How many unanswered calls a TCP connection may have.
 const CALLS_MAX: usize = 1024;
-/// How many bytes of its calls may have been read while they wait for memory.
+/// How many bytes of a TCP connection's calls may have been read while they wait for memory.
 const WAITING_BYTES_MAX: usize = 128 * 1024;

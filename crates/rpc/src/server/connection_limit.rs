@@ -74,7 +74,7 @@ impl ConnectionLimit {
         self: &Arc<Self>,
         transport: Transport,
     ) -> Result<ConnectionPermit, PermitError> {
-        // The descriptors that a connection holds. Those over UDP share their listener's socket.
+        // Count the connection's descriptors. Connections over UDP share their listener's socket.
         let count = match transport {
             Transport::Rdma(Provider::Roce | Provider::Opa) => 0,
             // One for the connection manager's events, and one for completions.

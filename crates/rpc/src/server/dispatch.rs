@@ -90,13 +90,13 @@ fn route<H: Copy>(
     procedure: Procedure,
 ) -> Result<H, Refusal> {
     let is_offered =
-        |it: &&Program<H>| it.number == procedure.program && (it.transports)(transport);
+        |row: &&Program<H>| row.number == procedure.program && (row.transports)(transport);
     let rows = || programs.iter().filter(is_offered);
-    if let Some(row) = rows().find(|it| it.versions.contains(&procedure.version)) {
+    if let Some(row) = rows().find(|row| row.versions.contains(&procedure.version)) {
         return Ok(row.handler);
     }
-    let low = rows().map(|it| *it.versions.start()).min();
-    let high = rows().map(|it| *it.versions.end()).max();
+    let low = rows().map(|row| *row.versions.start()).min();
+    let high = rows().map(|row| *row.versions.end()).max();
     Err(match low.zip(high) {
         Some((low, high)) => Refusal::ProgramMismatch { low, high },
         None => Refusal::ProgramUnavailable,

@@ -110,7 +110,11 @@ impl<'a, T> ConnectionMemory<'a, T> {
         let new_share = || self.accounts.share(account);
         let share = self.shares.entry(account).or_insert_with(new_share);
         let head_bytes = request.call.head.len();
-        if let Some(queue) = self.queues.iter_mut().find(|it| it.account == account) {
+        if let Some(queue) = self
+            .queues
+            .iter_mut()
+            .find(|queue| queue.account == account)
+        {
             queue.calls.push_back(request);
         } else if let Some(reservation) = share.try_reserve(bytes) {
             return Some((request, MemoryGrant::Budget(reservation)));
@@ -147,8 +151,10 @@ impl<'a, T> ConnectionMemory<'a, T> {
         if self.queues.is_empty() {
             return Poll::Pending;
         }
-        self.queues
-            .retain_mut(|it| !it.calls.is_empty() || it.reserving.poll_unpin(cx).is_pending());
+        // A stalled queue outlives its calls, until there is room again.
+        self.queues.retain_mut(|queue| {
+            !queue.calls.is_empty() || queue.reserving.poll_unpin(cx).is_pending()
+        });
         for (at, queue) in self.queues.iter_mut().enumerate() {
             if queue.is_stalled {
                 match queue.calls.pop_front() {
@@ -177,7 +183,8 @@ impl<'a, T> ConnectionMemory<'a, T> {
         Poll::Pending
     }
 
-    /// Marks the accounts that are stalled and whose calls have got no further since the last check.
+    /// Marks the accounts that are stalled and whose calls have got no further since the last
+    /// check.
     pub(super) fn mark_stalled(&mut self, is_stalled: impl Fn(u64) -> bool) {
         self.queues.retain_mut(|queue| {
             let is_stuck =
@@ -209,8 +216,8 @@ pub(super) fn running_bytes(buffer_bytes: usize, demand: Demand) -> usize {
     OVERHEAD_BYTES + Pool::capacity_for(buffer_bytes) + Pool::capacity_for(demand.reply_bytes)
 }
 
-/// The memory of a reply on its way. The data of a short read may lie in a buffer of the size that
-/// was asked for.
+/// The memory of a reply that is waiting to be sent. The data of a short read may lie in a buffer
+/// of the size that was asked for.
 pub(super) fn reply_bytes(reply: &Message, demand: Demand) -> usize {
     let is_buffer = |bulk: &Bulk| matches!(bulk, Bulk::Memory(bytes) if !bytes.is_empty());
     if reply.bulks().any(is_buffer) {

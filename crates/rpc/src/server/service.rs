@@ -42,7 +42,8 @@ pub trait Service: Send + Sync + 'static {
     /// Learns of a call that the server refused because it is not in [`programs`](Self::programs).
     fn unserved(&self, _: &Self::Session, _: Procedure, _: Refusal) {}
 
-    /// What a call will need. The arguments of a long call may be cut short.
+    /// Estimates what a call will need, before its memory is reserved. The arguments of a long call
+    /// may be cut short.
     fn demand(
         &self,
         _: &Self::Session,
@@ -65,7 +66,8 @@ pub trait Service: Send + Sync + 'static {
         false
     }
 
-    /// A guard that is held while a connection's calls are not read, or wait to begin.
+    /// Returns a guard, which the server holds while a connection's calls are not read, or wait to
+    /// begin.
     fn pause(&self, _: &Self::Session) -> Option<Box<dyn Send>> {
         None
     }
@@ -106,8 +108,8 @@ pub struct Program<H> {
 /// What a call needs besides the memory that it arrives in.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Demand {
-    /// Calls that can stall together, such as those on one file system, share an account. However long
-    /// they wait, they leave memory, credits and slots for the other accounts.
+    /// Calls that can stall together, such as those on one file system, share an account. However
+    /// long they wait, they leave memory, credits and slots for the other accounts.
     pub account: Option<u64>,
     /// The most that the results can take.
     pub reply_bytes: usize,
@@ -153,7 +155,8 @@ pub struct Call<'a> {
     pub arguments: Decoder<'a>,
     /// The length of the whole call, with its RPC header.
     pub message_bytes: usize,
-    /// Whether the results may hold [`Bulk::File`](flitfs_xdr::Bulk::File), for bytes that are cached.
+    /// Whether the results may hold [`Bulk::File`](flitfs_xdr::Bulk::File), for bytes that are
+    /// cached.
     pub takes_files: bool,
     /// Whether the service must do nothing, and tell the client to try again. The arguments may
     /// then be cut short. This is set only for calls of an account that [is

@@ -39,8 +39,8 @@ pub(super) async fn serve(service: Arc<impl Service>, socket: UdpSocket, local: 
         pool: Pool::default(),
         backchannel: Backchannel::disconnected(),
     };
-    // The extra byte shows that a datagram was cut short.
     let mut calls = FuturesUnordered::new();
+    // The extra byte shows that a datagram was cut short.
     let mut buffer = vec![0; CALL_BYTES_MAX + 1];
     loop {
         tokio::select! {

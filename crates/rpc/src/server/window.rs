@@ -26,11 +26,13 @@ struct AccountCalls<T> {
     is_stalled: bool,
 }
 
-/// How many more calls the peer could send if none of those that have begun ever ended.
+/// What is left of the peer's window.
 pub(super) struct FreeSlots<F> {
+    /// How many more calls the peer could send if none of those that have begun ever ended.
     pub(super) free: usize,
     /// The host's calls that have outlived their connections. The host will send them again.
     pub(super) orphans: usize,
+    /// Tells whether an account is stalled.
     pub(super) is_stalled: F,
 }
 
@@ -53,7 +55,7 @@ impl<T> Window<T> {
         let Some(account) = call.demand.account.filter(is_limited) else {
             return Some(call);
         };
-        if free_slots.admits(account, self.find(account).map_or(0, |it| it.running)) {
+        if free_slots.admits(account, self.find(account).map_or(0, |queue| queue.running)) {
             return Some(call);
         }
         let queue = self.queue(account);
@@ -82,7 +84,7 @@ impl<T> Window<T> {
 
     pub(super) fn call_suspended(&mut self, account: u64) {
         let queue = self.queue(account);
-        queue.running = queue.running + 1;
+        queue.running += 1;
         queue.is_stalled = false;
         self.running_calls += 1;
     }
@@ -95,7 +97,8 @@ impl<T> Window<T> {
         self.running_calls -= 1;
     }
 
-    /// Marks the accounts that are stalled and whose calls have got no further since the last check.
+    /// Marks the accounts that are stalled and whose calls have got no further since the last
+    /// check.
     pub(super) fn mark_stalled(&mut self, is_stalled: impl Fn(u64) -> bool) {
         for queue in &mut self.queues {
             let is_stuck = !queue.has_moved && (queue.is_stalled || !queue.waiting.is_empty());
@@ -104,7 +107,7 @@ impl<T> Window<T> {
         }
     }
 
-    /// How many suspended calls belong to an account.
+    /// How many calls are suspended, over all accounts.
     pub(super) fn running_calls(&self) -> usize {
         self.running_calls
     }
@@ -114,15 +117,19 @@ impl<T> Window<T> {
     }
 
     fn find(&self, account: u64) -> Option<&AccountCalls<T>> {
-        self.queues.iter().find(|it| it.account == account)
+        self.queues.iter().find(|queue| queue.account == account)
     }
 
     fn queue(&mut self, account: u64) -> &mut AccountCalls<T> {
-        if let Some(at) = self.queues.iter().position(|it| it.account == account) {
+        if let Some(at) = self
+            .queues
+            .iter()
+            .position(|queue| queue.account == account)
+        {
             return &mut self.queues[at];
         }
         self.queues
-            .retain(|it| it.running > 0 || !it.waiting.is_empty());
+            .retain(|queue| queue.running > 0 || !queue.waiting.is_empty());
         self.queues.push_mut(AccountCalls {
             account,
             running: 0,

@@ -149,7 +149,8 @@ impl Responder for TcpEndpoint {
         &self.pool
     }
 
-    /// A capture would have to read the file on the event loop.
+    /// `sendfile` is not used during a capture, which would have to read the file on the event
+    /// loop.
     fn takes_files(&self) -> bool {
         self.capture.is_none()
     }
@@ -245,7 +246,8 @@ impl Responder for TcpEndpoint {
         }
     }
 
-    /// A socket that is closed with calls unread is reset, and loses the replies that it still holds.
+    /// Reads to the end of the stream before it closes the socket. A socket that is closed with
+    /// calls unread is reset, and loses the replies that it still holds.
     async fn close(mut self) {
         let graceful_close = async {
             self.stream.socket().shutdown(Shutdown::Write)?;

@@ -20,7 +20,7 @@ use crate::{Error, MESSAGE_BYTES_MAX};
 
 #[derive(Default)]
 pub(crate) struct RecordReader {
-    /// Received and not yet handed out.
+    /// The bytes that have been received and not yet handed out.
     unparsed: Bytes,
     /// Whether `unparsed` lies in a batch buffer.
     holds_batch: bool,

@@ -93,8 +93,8 @@ impl Service for StallingService {
         results: &mut Message,
     ) -> Result<(), Refusal> {
         assert_ne!(call.procedure.number, PANIC, "as the test asks");
-        let (account, read_bytes): (u64, u32) =
-            (call.arguments.decode()?, call.arguments.decode()?);
+        let account: u64 = call.arguments.decode()?;
+        let read_bytes: u32 = call.arguments.decode()?;
         if call.must_retry_later {
             self.told_to_retry.fetch_add(1, SeqCst);
             return Err(Refusal::SystemError);
@@ -103,7 +103,11 @@ impl Service for StallingService {
             .get_or_init(|| call.backchannel.clone());
         if account != HEALTHY {
             self.begun.fetch_add(1, SeqCst);
-            _ = self.is_thawed.subscribe().wait_for(|&it| it).await;
+            _ = self
+                .is_thawed
+                .subscribe()
+                .wait_for(|&is_thawed| is_thawed)
+                .await;
             self.ended.fetch_add(1, SeqCst);
         }
         results.put(&Bulk::from(call.pool.take(read_bytes as usize).freeze()));
@@ -195,7 +199,8 @@ fn reset(peer: TcpStream) {
 #[tokio::test]
 async fn writers_on_a_stalled_account_wait_for_memory_and_leave_some_for_another() {
     for transport in TRANSPORTS {
-        let (setup, mut calls) = (StallingServer::new(transport, |_| {}), JoinSet::new());
+        let setup = StallingServer::new(transport, |_| {});
+        let mut calls = JoinSet::new();
         let writers = LARGE_CALLS_MAX + 4;
         for _ in 0..writers {
             calls.spawn(Transfer::new(FROZEN, 0, MIB).run(setup.client().await.unwrap()));
@@ -214,7 +219,8 @@ async fn writers_on_a_stalled_account_wait_for_memory_and_leave_some_for_another
 async fn calls_for_another_account_pass_those_that_wait_on_the_same_connection() {
     let roce = Transport::Rdma(Provider::Roce);
     for (transport, read, written) in [(Transport::Tcp, MIB, 0), (roce, MIB, 0), (roce, 0, MIB)] {
-        let (setup, mut calls) = (StallingServer::new(transport, |_| {}), JoinSet::new());
+        let setup = StallingServer::new(transport, |_| {});
+        let mut calls = JoinSet::new();
         let client = setup.client().await.unwrap();
         for _ in 0..20 {
             calls.spawn(Transfer::new(FROZEN, read, written).run(client.clone()));
@@ -233,13 +239,14 @@ async fn calls_that_cannot_begin_are_told_to_retry_once_their_account_is_stalled
     let long = TRANSPORTS.map(|transport| (transport, MIB));
     let cases = long.into_iter().chain(rdma.map(|transport| (transport, 0)));
     let cases = cases.map(|(transport, written)| async move {
-        let (setup, mut calls) = (StallingServer::new(transport, |_| {}), JoinSet::new());
+        let setup = StallingServer::new(transport, |_| {});
+        let mut calls = JoinSet::new();
         let client = setup.client().await.unwrap();
         for _ in 0..70 {
             calls.spawn(Transfer::new(FROZEN, 0, written).run(client.clone()));
         }
         until(async || setup.pauses() == 1).await;
-        // The server, whose clock is real, gets time to put calls off, and must not.
+        // The server, whose clock is real, gets time to tell calls to retry, and must not.
         tokio::time::sleep(Duration::from_millis(2500)).await;
         assert_eq!(
             setup.service.told_to_retry.load(SeqCst),
@@ -266,10 +273,8 @@ async fn calls_that_cannot_begin_are_told_to_retry_once_their_account_is_stalled
 
 #[tokio::test]
 async fn stalled_calls_of_a_hosts_closed_connection_count_against_its_new_one() {
-    let (setup, mut calls) = (
-        StallingServer::new(Transport::Rdma(Provider::Iwarp), |_| {}),
-        JoinSet::new(),
-    );
+    let setup = StallingServer::new(Transport::Rdma(Provider::Iwarp), |_| {});
+    let mut calls = JoinSet::new();
     let client = setup.client().await.unwrap();
     for _ in 0..56 {
         calls.spawn(Transfer::new(FROZEN, 0, 0).run(client.clone()));
@@ -381,7 +386,7 @@ async fn a_call_outlives_its_connection_but_not_in_the_connection_limit() {
     let peer = setup.send([Transfer::new(FROZEN, 0, 0)].into_iter());
     until(async || setup.begun() == 1).await;
     reset(peer);
-    while setup.client().await.is_err() {}
+    until(async || setup.client().await.is_ok()).await;
     setup.service.is_thawed.send_replace(true);
     until(async || setup.service.ended.load(SeqCst) == 1).await;
 }

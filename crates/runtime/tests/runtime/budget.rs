@@ -43,7 +43,8 @@ fn weighted_accounts_take_more_but_leave_what_is_reserved() {
 #[test]
 fn a_share_leaves_room_in_its_account_and_does_not_hold_up_the_queue() {
     let account = Budget::new(64).account();
-    let (greedy, modest) = (account.share(), account.share());
+    let greedy = account.share();
+    let modest = account.share();
     let held = Vec::from_iter(from_fn(|| greedy.try_reserve(1)));
     assert_eq!(held.len(), 16);
     let mut more = greedy.reserve(1);
@@ -69,7 +70,8 @@ fn whatever_the_order_every_waiter_is_served_within_the_budget() {
     let budget = Budget::new(200);
     let accounts = [(); 3].map(|()| budget.account());
     let shares = Vec::from_iter((0..9).map(|n| accounts[n % 3].share()));
-    let (mut waiting, mut held) = (Vec::new(), Vec::new());
+    let mut waiting = Vec::new();
+    let mut held = Vec::new();
     for step in 0.. {
         match rng.u8(..8) {
             ..4 if step < 5000 => waiting.push(shares[rng.usize(..9)].reserve(rng.usize(1..=20))),
@@ -77,7 +79,13 @@ fn whatever_the_order_every_waiter_is_served_within_the_budget() {
             _ if !held.is_empty() => drop(held.swap_remove(rng.usize(..held.len()))),
             _ => {}
         }
-        waiting.retain_mut(|it| granted(it).map(|it| held.push(it)).is_none());
+        waiting.retain_mut(|reserving| match granted(reserving) {
+            Some(reservation) => {
+                held.push(reservation);
+                false
+            }
+            None => true,
+        });
         assert_eq!(budget.used(), held.iter().map(Reservation::amount).sum());
         assert!(budget.used() <= 200 + 20 * accounts.len());
         assert!(waiting.is_empty() || !held.is_empty());

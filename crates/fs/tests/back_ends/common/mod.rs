@@ -281,7 +281,8 @@ impl ExportDirs {
     }
 }
 
-/// Runs `test` in new directories under `parent`. If this is root, runs it again without privileges.
+/// Runs `test` in new directories under `parent`. If this is root, runs it again without
+/// privileges.
 pub(crate) fn with_each_user(parent: &Path, test: impl Fn(&ExportDirs) + Sync) {
     let run = |base: &Path| test(&ExportDirs::new(base));
     run(open_tempdir(parent).path());

@@ -19,7 +19,7 @@ use crate::transport::{CallOutcome, ReplySize, Requester, RequesterEvent};
 /// The private data of Linux: remote invalidation, and 4096 bytes each way.
 const LINUX: &[u8] = b"\xf6\xab\x0e\x18\x01\x01\x03\x03";
 
-/// The end that a test plays by hand.
+/// The end of the connection that the test itself drives.
 struct Peer(Connection);
 
 impl Peer {
