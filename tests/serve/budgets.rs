@@ -5,15 +5,14 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use flitfs_test_support::flitfs;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::Home;
-use crate::limits::{connect, mount_root, owner};
+use crate::home::{Home, own_user};
+use crate::raw_rpc::{connect, mount_root, raise_descriptor_limit};
 
 #[test]
 fn twelve_busy_exports_share_1024_descriptors() {
     let home = Home::new();
-    let top = home.0.path().canonicalize().unwrap();
+    let top = home.root();
     let files = Vec::from_iter((0..FILES).map(|number| format!("{}/{number}", number % 20)));
     for file in &files {
         let path = top.join("tree").join(file);
@@ -21,7 +20,7 @@ fn twelve_busy_exports_share_1024_descriptors() {
         fs::write(path, file).unwrap();
     }
     let dirs = Vec::from_iter((0..12).map(|number| top.join(format!("export-{number}"))));
-    let anonymous = owner().replace(':', ",anongid=");
+    let anonymous = own_user().replace(':', ",anongid=");
     let mut exports = String::new();
     for dir in &dirs {
         fs::create_dir(dir).unwrap();
@@ -50,22 +49,21 @@ fn twelve_busy_exports_share_1024_descriptors() {
     }
 }
 
-/// Finding a local client's user must not read a table of all sockets, with 150 bytes for each.
+/// The server must find a local client's user without reading `/proc/net/tcp`, which has 150 bytes
+/// for every socket.
 #[test]
-fn admitting_a_local_client_costs_no_more_among_a_thousand() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let current = maximum;
-    setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
+fn admitting_a_thousand_local_clients_reads_no_table_of_sockets() {
+    raise_descriptor_limit();
     let home = Home::new();
     let server = home.serve(&[]).unwrap();
     let port = home.port("tcp_port");
-    let before = server.figure("io", "rchar:");
+    let before = server.proc_number("io", "rchar:");
     let mut clients = Vec::new();
     for count in 1..=1000 {
         let mut client = connect(port);
         mount_root(&mut client);
         clients.push(client);
-        let read_bytes = server.figure("io", "rchar:") - before;
+        let read_bytes = server.proc_number("io", "rchar:") - before;
         assert!(read_bytes < 4 << 20, "{read_bytes} bytes for {count}");
     }
 }
@@ -77,14 +75,14 @@ fn an_idle_export_wakes_its_thread_once_a_second() {
     let server = home.serve(&[]).unwrap();
     // The test counts how often the server wakes in real time.
     std::thread::sleep(Duration::from_secs(2));
-    let threads = fs::read_dir(format!("/proc/{}/task", server.0.id())).unwrap();
-    let mut threads = threads.map(|it| format!("task/{}", it.unwrap().file_name().display()));
-    let is_tidying = |thread: &String| {
-        let name = fs::read_to_string(format!("/proc/{}/{thread}/comm", server.0.id()));
-        name.is_ok_and(|name| name == "flitfs-tidy\n")
-    };
-    let status = threads.find(is_tidying).unwrap() + "/status";
-    let sleeps = server.figure(&status, "voluntary_ctxt_switches:");
+    let threads = fs::read_dir(server.proc_path("task")).unwrap();
+    let export_thread = threads
+        .map(|thread| thread.unwrap().path())
+        .find(|thread| {
+            fs::read_to_string(thread.join("comm")).is_ok_and(|name| name == "flitfs-tidy\n")
+        })
+        .unwrap();
+    let sleeps = server.proc_number(export_thread.join("status"), "voluntary_ctxt_switches:");
     // The thread may also have waited for a lock or a page as it started.
     assert!(sleeps <= start.elapsed().as_secs() + 8, "{sleeps}");
 }

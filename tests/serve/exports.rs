@@ -1,79 +1,21 @@
 //! `--exports`: checking, starting and reloading.
 
-use std::process::Output;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
-use flitfs_test_support::wait_until;
+use flitfs_test_support::{flitfs, wait_until};
+use rustix::process::Signal;
 
-use super::*;
-
-impl Home {
-    /// In `text`, `~` stands for a directory that holds `data/file`.
-    fn write_exports(&self, text: &str) {
-        fs::create_dir_all(self.0.path().join("data")).unwrap();
-        fs::write(self.0.path().join("data/file"), "").unwrap();
-        fs::write(
-            self.0.path().join("exports"),
-            text.replace('~', &self.path()),
-        )
-        .unwrap();
-    }
-
-    fn path(&self) -> String {
-        self.0.path().canonicalize().unwrap().display().to_string()
-    }
-
-    fn run(&self, line: &str) -> (bool, String, String) {
-        let mut flitfs = flitfs!();
-        let output = flitfs.current_dir(&self.0).args(line.split(' ')).output();
-        let Output {
-            status,
-            stdout,
-            stderr,
-        } = output.unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap().replace(&self.path(), "~");
-        (status.success(), text(stdout), text(stderr))
-    }
-
-    fn reload(&self, server: &Server, text: &str, awaited: &str) {
-        self.write_exports(text);
-        kill_process(Pid::from_child(&server.0), Signal::HUP).unwrap();
-        self.await_log(awaited);
-    }
-
-    fn await_log(&self, awaited: &str) {
-        wait_until(|| self.read("log").contains(awaited));
-    }
-
-    fn list(&self, dir: &str) -> Option<String> {
-        let port = self.ports()[0].unwrap();
-        let path = self.path();
-        let (is_good, names, _) = self.run(&format!(
-            "ls --transport tcp nfs://127.0.0.1:{port}{path}/{dir}"
-        ));
-        is_good.then_some(names)
-    }
-
-    fn export_gauges(&self) -> Vec<String> {
-        let mut stream = TcpStream::connect(("127.0.0.1", self.port("metrics_port"))).unwrap();
-        stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
-        let page = std::io::read_to_string(stream).unwrap();
-        let gauges = page
-            .lines()
-            .filter_map(|it| it.strip_prefix("flitfs_exports_"));
-        gauges.map(str::to_owned).collect()
-    }
-}
+use crate::home::{Home, Server};
 
 #[test]
 fn check_prints_the_exports_or_every_error_and_makes_nothing() {
     let home = Home::new();
     let check = || home.run("serve --exports exports --check --state-dir state");
     home.write_exports("~/data 192.0.2.1 (rw)");
-    let (is_good, table, warnings) = check();
+    let (succeeded, table, warnings) = check();
     assert!(
-        is_good && warnings.starts_with("flitfs: warning: exports:1: "),
+        succeeded && warnings.starts_with("flitfs: warning: exports:1: "),
         "{warnings}"
     );
     assert!(
@@ -82,15 +24,15 @@ fn check_prints_the_exports_or_every_error_and_makes_nothing() {
     );
 
     home.write_exports("~/data *(sec=krb5) ::1\n\n~/lost *\n");
-    let (is_good, table, errors) = check();
+    let (succeeded, table, errors) = check();
     let errors = errors.lines().filter(|line| !line.contains("warning"));
     let places: Vec<_> = errors.map(|line| &line[..17]).collect();
     assert_eq!(places, ["flitfs: exports:1", "flitfs: exports:3"]);
     assert_eq!(
-        (is_good, &*table),
+        (succeeded, &*table),
         (false, "\"~/data\" ::1(ro,sync,secure,root_squash)\n")
     );
-    assert!(!home.0.path().join("state").exists());
+    assert!(!home.path("state").exists());
 }
 
 #[test]
@@ -110,12 +52,12 @@ fn a_bad_entry_is_logged_and_counted_until_its_directory_appears() {
     assert_eq!(home.export_gauges(), ["served 1", "left_out 1", "errors 1"]);
 
     // Whoever can make the directory must not be able to choose what is exported.
-    std::os::unix::fs::symlink("data", home.0.path().join("late")).unwrap();
+    std::os::unix::fs::symlink("data", home.path("late")).unwrap();
     // The server looks for the directory once a second, and gives no sign when it refuses it.
     thread::sleep(Duration::from_millis(1200));
     assert_eq!(home.list("late"), None);
-    fs::remove_file(home.0.path().join("late")).unwrap();
-    fs::create_dir(home.0.path().join("late")).unwrap();
+    fs::remove_file(home.path("late")).unwrap();
+    fs::create_dir(home.path("late")).unwrap();
     home.await_log("is no longer left out");
     assert_eq!(home.list("late").unwrap(), "");
     assert_eq!(home.export_gauges(), ["served 2", "left_out 0", "errors 0"]);
@@ -181,4 +123,61 @@ fn sighup_reloads_the_good_entries_and_keeps_the_rules_of_the_others() {
         home.read("log")
             .contains("refused 127.0.0.1: no export names that host")
     );
+}
+
+impl Home {
+    /// Writes the exports file, and makes `data/file`. In `text`, `~` stands for this directory.
+    fn write_exports(&self, text: &str) {
+        fs::create_dir_all(self.path("data")).unwrap();
+        fs::write(self.path("data/file"), "").unwrap();
+        let text = text.replace('~', self.root().to_str().unwrap());
+        fs::write(self.path("exports"), text).unwrap();
+    }
+
+    /// Runs `flitfs` with the words of `line`. Returns whether it succeeded, its output and its
+    /// errors, with `~` in place of this directory.
+    fn run(&self, line: &str) -> (bool, String, String) {
+        let output = flitfs!()
+            .current_dir(self.root())
+            .args(line.split(' '))
+            .output()
+            .unwrap();
+        let root = self.root().to_str().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap().replace(root, "~");
+        (
+            output.status.success(),
+            text(output.stdout),
+            text(output.stderr),
+        )
+    }
+
+    /// Has the server load `text` as its exports, and waits until it has logged `awaited`.
+    fn reload(&self, server: &Server, text: &str, awaited: &str) {
+        self.write_exports(text);
+        server.signal(Signal::HUP);
+        self.await_log(awaited);
+    }
+
+    fn await_log(&self, awaited: &str) {
+        wait_until(|| self.read("log").contains(awaited));
+    }
+
+    /// What `flitfs ls` prints for `dir`, or `None` if it fails.
+    fn list(&self, dir: &str) -> Option<String> {
+        let url = format!(
+            "nfs://127.0.0.1:{}{}/{dir}",
+            self.port("tcp_port"),
+            self.root().display()
+        );
+        let (succeeded, names, _) = self.run(&format!("ls --transport tcp {url}"));
+        succeeded.then_some(names)
+    }
+
+    fn export_gauges(&self) -> Vec<String> {
+        let page = self.http_get("/metrics");
+        let gauges = page
+            .lines()
+            .filter_map(|line| line.strip_prefix("flitfs_exports_"));
+        gauges.map(str::to_owned).collect()
+    }
 }

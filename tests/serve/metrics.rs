@@ -1,12 +1,14 @@
-//! `--metrics`: what is counted, and what the endpoint puts up with.
+//! `--metrics`: what is counted, and how the endpoint treats bad requests.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::io::{Read, Write};
 
 use flitfs_nfs::{mount, v3};
-use flitfs_test_support::wait_until;
+use flitfs_test_support::{flitfs, wait_until};
 
-use super::limits::{ask, connect, mount_root, receive, record};
-use super::*;
+use crate::home::{EXPORT, Home, Server, own_user};
+use crate::raw_rpc::{ask, call_record, connect, mount_root, receive};
 
 #[test]
 fn the_counters_match_a_known_transfer() {
@@ -16,8 +18,8 @@ fn the_counters_match_a_known_transfer() {
         ("iwarp", "4.2"),
         ("tcp", "4.1"),
     ] {
-        let server = Monitored::start();
-        fs::write(server.home.0.path().join("up"), vec![7; 3 << 20]).unwrap();
+        let server = MetricsServer::start();
+        fs::write(server.home.path("up"), vec![7; 3 << 20]).unwrap();
         let options = format!("--transport {transport} --nfs-version {version}");
         assert!(server.run(&format!("cp up @/file {options}")));
         assert!(server.run(&format!("cp @/file down {options}")));
@@ -25,32 +27,35 @@ fn the_counters_match_a_known_transfer() {
         assert!(!server.run(&format!("stat @/missing {options}")));
         let all = server.scrape_when_idle(transport);
 
-        let of = |family: &str, name: &str| match version {
+        let series = |family: &str, name: &str| match version {
             "3" => format!(r#"call{family}{{protocol="nfs3",procedure="{name}"}}"#),
             _ => format!(r#"nfs4_operation{family}{{operation="{name}"}}"#),
         };
-        // The last READ looks for more past the end.
+        // There is a fourth READ, which checks for more data past the end of the file.
         for (name, count) in [("READ", 4.0), ("WRITE", 3.0)] {
-            assert_eq!(all[&of("s_total", name)], count, "{name} {options}");
-            assert_eq!(all[&of("_errors_total", name)], 0.0);
-            assert_eq!(all[&of("_duration_seconds_count", name)], count);
-            assert!(all[&of("_duration_seconds_sum", name)] > 0.0);
+            assert_eq!(all[&series("s_total", name)], count, "{name} {options}");
+            assert_eq!(all[&series("_errors_total", name)], 0.0);
+            assert_eq!(all[&series("_duration_seconds_count", name)], count);
+            assert!(all[&series("_duration_seconds_sum", name)] > 0.0);
         }
-        let lookups = of("_errors_total", "LOOKUP");
+        let lookups = series("_errors_total", "LOOKUP");
         // Without MOUNT, the client first looks whether the path leads into a `secure` export.
         let looks_first = transport != "tcp" && version != "3";
         let count = if looks_first { 2.0 } else { 1.0 };
         assert_eq!(all[&lookups] - before[&lookups], count, "{options}");
 
-        let on = |name: &str| all[&format!(r#"{name}{{transport="{transport}"}}"#)];
+        let of_transport = |name: &str| all[&format!(r#"{name}{{transport="{transport}"}}"#)];
         for name in ["received_bytes_total", "sent_bytes_total"] {
-            let headers = on(name) - f64::from(3 << 20);
+            let headers = of_transport(name) - f64::from(3 << 20);
             assert!((0.0..32768.0).contains(&headers), "{name} {headers}");
         }
         if transport != "tcp" {
-            assert_eq!(on("connections_total"), 3.0);
+            assert_eq!(of_transport("connections_total"), 3.0);
             assert_eq!(
-                [on("rdma_credits_granted"), on("rdma_credits_used")],
+                [
+                    of_transport("rdma_credits_granted"),
+                    of_transport("rdma_credits_used")
+                ],
                 [0.0; 2]
             );
         }
@@ -58,9 +63,9 @@ fn the_counters_match_a_known_transfer() {
 }
 
 #[test]
-fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
-    let server = Monitored::start();
-    fs::write(server.home.0.path().join(EXPORT).join("file"), "data").unwrap();
+fn calls_are_counted_to_the_byte_and_unknown_ones_add_no_series() {
+    let server = MetricsServer::start();
+    fs::write(server.home.path(EXPORT).join("file"), "data").unwrap();
     let mut peer = connect(server.home.port("tcp_port"));
     let dir = mount_root(&mut peer);
     let entry = |name| v3::DirOpArgs { dir, name };
@@ -71,24 +76,25 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
         },
     )
     .object;
-    let read = record(&v3::Read {
+    let read = call_record(&v3::Read {
         file,
         offset: 0,
         count: 4,
     });
-    let remove = record(&v3::Remove {
+    let remove = call_record(&v3::Remove {
         entry: entry(b"lost"),
     });
-    let mut calls = vec![read, remove.clone(), remove, record(&mount::Exports)];
-    // Another RPC version, program, version and procedure.
+    let mut calls = vec![read, remove.clone(), remove, call_record(&mount::Exports)];
+    // Calls with an unknown RPC version, program, program version and procedure, in that order.
     for word in 3..7 {
-        let mut call = record(&v3::Null);
+        let mut call = call_record(&v3::Null);
         call[4 * word] = 0x7f;
         calls.push(call);
     }
 
     let before = server.scrape();
-    let (mut sent, mut received) = (0, 0);
+    let mut sent = 0;
+    let mut received = 0;
     for call in calls {
         peer.write_all(&call).unwrap();
         sent += call.len() - 4;
@@ -101,10 +107,11 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
         after
             .iter()
             .map(|(name, value)| (&**name, (value - before[name]) as usize))
-            .filter(|it| it.1 > 0),
+            .filter(|&(_, change)| change > 0),
     );
     // A busy machine can make the read a miss, or have it start on a worker.
-    let reads = ["read_cache_hits_total", "read_cache_misses_total"].map(|it| changes.remove(it));
+    let reads =
+        ["read_cache_hits_total", "read_cache_misses_total"].map(|name| changes.remove(name));
     assert!(matches!(reads, [Some(1) | None, None] | [None, Some(1)]));
     let expected = [
         (r#"calls_total{protocol="nfs3",procedure="READ"}"#, 1),
@@ -128,7 +135,7 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
 
 #[test]
 fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
-    let server = Monitored::start();
+    let server = MetricsServer::start();
     let mut idle = Vec::from_iter((0..40).map(|_| connect(server.home.port("metrics_port"))));
     for (request, status, end) in [
         ("GET /health?from=test HTTP/1.0\n\n", 200, "\r\n\r\nok\n"),
@@ -143,7 +150,7 @@ fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
             "Large\n",
         ),
     ] {
-        let response = server.request(request);
+        let response = server.home.http_request(request);
         assert!(
             response.starts_with(&format!("HTTP/1.1 {status} ")),
             "{response}"
@@ -161,15 +168,16 @@ fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
     );
 }
 
-struct Monitored {
+/// A writable server with `--metrics`.
+struct MetricsServer {
     _server: Server,
     home: Home,
 }
 
-impl Monitored {
+impl MetricsServer {
     fn start() -> Self {
         let home = Home::new();
-        let owner = super::limits::owner();
+        let owner = own_user();
         let options = [
             "--metrics",
             "127.0.0.1:0",
@@ -182,24 +190,19 @@ impl Monitored {
         Self { _server, home }
     }
 
-    /// Runs a client command, in which `@` is the server.
+    /// Runs a client command, in which `@` stands for the server's URL. Returns whether it
+    /// succeeded.
     fn run(&self, line: &str) -> bool {
-        let [tcp, rdma, udp] = ["tcp_port", "rdma_port", "udp_port"].map(|it| self.home.port(it));
+        let [tcp, rdma, udp] = self.home.ports().map(Option::unwrap);
         let line = line.replace('@', &format!("nfs://127.0.0.1:{tcp}"));
         let mut flitfs = flitfs!();
-        flitfs.current_dir(&self.home.0).args(line.split(' '));
+        flitfs.current_dir(self.home.root()).args(line.split(' '));
         flitfs.args([format!("--rdma-port={rdma}"), format!("--udp-port={udp}")]);
         flitfs.output().unwrap().status.success()
     }
 
-    fn request(&self, request: &str) -> String {
-        let mut stream = connect(self.home.port("metrics_port"));
-        stream.write_all(request.as_bytes()).unwrap();
-        std::io::read_to_string(stream).unwrap()
-    }
-
     fn scrape(&self) -> BTreeMap<String, f64> {
-        let response = self.request("GET /metrics HTTP/1.1\r\n\r\n");
+        let response = self.home.http_get("/metrics");
         let samples = response
             .lines()
             .filter_map(|line| line.strip_prefix("flitfs_")?.split_once(' '));
@@ -208,7 +211,7 @@ impl Monitored {
             .collect()
     }
 
-    /// A scrape from after the last connection of `transport` has ended.
+    /// Scrapes once the last connection of `transport` has ended.
     fn scrape_when_idle(&self, transport: &str) -> BTreeMap<String, f64> {
         let open = format!(r#"open_connections{{transport="{transport}"}}"#);
         wait_until(|| self.scrape()[&open] == 0.0);

@@ -1,17 +1,21 @@
-//! A large export under small limits. The tests count; the times that they print are for people.
+//! A large export under small limits.
+//!
+//! The tests assert how many searches of the export are needed. They also print the time of each
+//! step, but assert nothing about it.
 
 use std::fs;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flitfs_nfs::v3::{Handle, Status};
+use flitfs_rpc::Transport;
 use tokio::task::JoinSet;
 
-use crate::handles::Client;
-use crate::{EXPORT, Home, Server};
+use crate::home::{EXPORT, Home, Server};
+use crate::nfs3_client::Nfs3Client;
 
 #[tokio::test]
-async fn more_files_than_descriptors_cost_no_search_and_deleted_ones_share_one() {
+async fn more_files_than_descriptors_need_no_search_and_deleted_files_share_one() {
     exercise(2500).await;
 }
 
@@ -25,7 +29,7 @@ async fn a_million_files_cost_no_more_searches_than_a_hundred_thousand() {
 /// Serves `count` files in directories of 500, and a fifth as many in one more.
 async fn exercise(count: usize) {
     let home = Home::new();
-    let export = home.0.path().join(EXPORT);
+    let export = home.path(EXPORT);
     let narrow = (0..count / 500).map(|number| (format!("dir-{number}"), 500));
     for (dir, len) in narrow.chain([("wide".to_owned(), count / 5)]) {
         fs::create_dir(export.join(&dir)).unwrap();
@@ -37,7 +41,7 @@ async fn exercise(count: usize) {
 
     let mut run = Run::start(&home).await;
     let mut files = Vec::new();
-    let mut dirs = run.client.list(run.client.mount("/").await).await;
+    let mut dirs = run.client.list(run.client.mount("/").await.unwrap()).await;
     dirs.sort_by_key(|(name, _)| name == "wide");
     for (dir, handle) in dirs {
         if dir == "wide" {
@@ -67,13 +71,13 @@ async fn exercise(count: usize) {
     }
     run.since = Instant::now();
     run.read(deleted, |_| Err(Status::STALE)).await;
-    // A search is trusted for a second at least, which a slow machine may outlast.
+    // A search's result is reused for at least a second, so a slow machine may need one a second.
     let searches_max = 1 + run.since.elapsed().as_secs() as usize;
     run.report("deleted files", deleted.len());
     assert!((1..=searches_max).contains(&home.searches()));
     run.server.stop();
 
-    fs::remove_file(home.0.path().join("state/index")).unwrap();
+    fs::remove_file(home.path("state/index")).unwrap();
     let mut run = Run::start(&home).await;
     run.read(kept, |path| Ok(path.to_owned())).await;
     run.report("old handles, no index", kept.len());
@@ -84,7 +88,7 @@ async fn exercise(count: usize) {
 struct Run<'a> {
     home: &'a Home,
     server: Server,
-    client: Client,
+    client: Nfs3Client,
     since: Instant,
     cpu: Duration,
 }
@@ -95,7 +99,7 @@ impl<'a> Run<'a> {
             home,
             since: Instant::now(),
             server: home.serve_confined(),
-            client: Client::connect(home).await,
+            client: Nfs3Client::connect(home, Transport::Tcp).await,
             cpu: Duration::ZERO,
         }
     }
@@ -109,25 +113,26 @@ impl<'a> Run<'a> {
             let client = self.client.clone();
             readers.spawn(async move {
                 for (path, handle) in files.iter().skip(first).step_by(DEPTH) {
-                    assert_eq!(client.read(*handle).await, expected(path));
+                    assert_eq!(client.read_text(*handle).await, expected(path));
                 }
             });
         }
         readers.join_all().await;
     }
 
+    /// Prints what the step since the last report has cost.
     fn report(&mut self, what: &str, count: usize) {
-        let read = |file| fs::read_to_string(format!("/proc/{}/{file}", self.server.0.id()));
-        let (stat, status) = (read("stat").unwrap(), read("status").unwrap());
+        let stat = fs::read_to_string(self.server.proc_path("stat")).unwrap();
         // utime and stime, in hundredths of a second.
         let ticks = stat.split(' ').skip(13).take(2);
-        let cpu = Duration::from_millis(ticks.map(|it| 10 * it.parse::<u64>().unwrap()).sum());
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        let cpu =
+            Duration::from_millis(ticks.map(|ticks| 10 * ticks.parse::<u64>().unwrap()).sum());
+
         println!(
-            "  {what:<22} {count:>8} files {:>7.2} s {:>7.2} s of CPU, peak RSS {}, {} searches",
+            "  {what:<22} {count:>8} files {:>7.2} s {:>7.2} s of CPU, peak RSS {} kB, {} searches",
             self.since.elapsed().as_secs_f64(),
             (cpu - self.cpu).as_secs_f64(),
-            peak.unwrap().trim(),
+            self.server.proc_number("status", "VmHWM:"),
             self.home.searches(),
         );
         self.since = Instant::now();
@@ -135,4 +140,5 @@ impl<'a> Run<'a> {
     }
 }
 
+/// How many reads are in flight.
 const DEPTH: usize = 32;

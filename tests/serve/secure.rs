@@ -2,43 +2,41 @@
 
 use std::fs;
 use std::io::Write;
-use std::net::TcpStream;
 use std::process::Output;
 
-use flitfs_test_support::{flitfs, read_record};
+use flitfs_rpc::{CallHeader, Credential, Procedure};
+use flitfs_test_support::{flitfs, record};
+use flitfs_xdr::Encode;
 use serde_json::Value;
 
-use crate::{Home, Server};
+use crate::home::{Home, Server};
+use crate::raw_rpc::{connect, receive};
 
 #[test]
 fn a_refusal_is_logged_with_the_caller_and_advice_but_a_null_call_is_not() {
     let home = Home::new();
     let _server = home.serve(&["--secure"]).unwrap();
-    let mut stream = TcpStream::connect(("127.0.0.1", home.ports()[0].unwrap())).unwrap();
-    let mut call = |version: u32, procedure: u32| {
-        let call = [
-            1 << 31 | 40,
-            1,
-            0,
-            2,
-            100_003,
-            version,
-            procedure,
-            0,
-            0,
-            0,
-            0,
-        ];
-        let bytes = call.map(u32::to_be_bytes);
-        stream.write_all(bytes.as_flattened()).unwrap();
-        read_record(&stream).unwrap();
+    let mut stream = connect(home.port("tcp_port"));
+    let mut log_after_call = |version, number| {
+        let header = CallHeader {
+            xid: 1,
+            procedure: Procedure {
+                program: flitfs_nfs::v3::PROGRAM,
+                version,
+                number,
+            },
+            credential: Credential::None,
+        };
+        let call = header.to_message().into_bytes().unwrap();
+        stream.write_all(&record(&call)).unwrap();
+        receive(&mut stream);
         home.read("log")
     };
     for version in [2, 3, 4] {
-        let log = call(version, 0);
+        let log = log_after_call(version, 0);
         assert!(!log.contains("refused 127.0.0.1"), "{log}");
     }
-    let log = call(3, 1);
+    let log = log_after_call(3, 1);
     assert!(
         log.contains("refused 127.0.0.1") && log.contains("drop --secure"),
         "{log}"
@@ -89,9 +87,9 @@ fn every_version_reaches_a_secure_export_over_trusted_rdma() {
     }
 }
 
-/// Also returns the path of the export, which holds one file.
+/// Serves a `secure` export that holds one file, and returns its path too.
 fn serve_secure_export(home: &Home, has_insecure: bool, options: &[&str]) -> (Server, String) {
-    let top = home.0.path().canonicalize().unwrap().display().to_string();
+    let top = home.root().display().to_string();
     let mut exports = format!("{top}/secure 127.0.0.1(no_root_squash)\n");
     if has_insecure {
         exports += &format!("{top}/insecure 127.0.0.1(insecure)\n");
@@ -104,7 +102,7 @@ fn serve_secure_export(home: &Home, has_insecure: bool, options: &[&str]) -> (Se
     (server.unwrap(), format!("{top}/secure"))
 }
 
-/// Runs a client's command on `path`.
+/// Runs a client command on the server's `path`.
 fn run(home: &Home, line: &str, path: &str) -> Output {
     let [tcp, rdma, udp] = home.ports().map(Option::unwrap);
     flitfs!()

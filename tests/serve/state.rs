@@ -2,20 +2,23 @@
 
 use std::fs;
 
-use crate::handles::Client;
-use crate::{EXPORT, Home};
+use flitfs_rpc::Transport;
+
+use crate::home::{EXPORT, Home};
+use crate::nfs3_client::Nfs3Client;
 
 #[test]
 fn a_second_writing_server_is_refused_until_the_first_is_gone() {
-    let (home, other) = (Home::new(), Home::new());
+    let home = Home::new();
+    let other = Home::new();
     let first = home.serve(&["--rw"]).unwrap();
-    std::os::unix::fs::symlink(home.0.path().join("state"), other.0.path().join("state")).unwrap();
+    std::os::unix::fs::symlink(home.path("state"), other.path("state")).unwrap();
     let error = other.serve(&["--rw"]).unwrap_err();
     assert!(
         error.contains("another flitfs server") && error.contains("--state-dir"),
         "{error}"
     );
-    drop(other.serve(&[]).expect("one that only reads may share it"));
+    drop(other.serve(&[]).expect("a read-only server may share it"));
     // The first server is killed, so it has no chance to unlock the directory itself.
     drop(first);
     other.serve(&["--rw"]).unwrap();
@@ -24,17 +27,15 @@ fn a_second_writing_server_is_refused_until_the_first_is_gone() {
 #[tokio::test]
 async fn a_damaged_index_is_rebuilt() {
     let home = Home::new();
-    let (dir, index) = (
-        home.0.path().join(EXPORT),
-        home.0.path().join("state/index"),
-    );
+    let dir = home.path(EXPORT);
+    let index = home.path("state/index");
     fs::create_dir(dir.join("dir")).unwrap();
     for name in (0..300).map(|number| number.to_string()) {
         fs::write(dir.join("dir").join(&name), name).unwrap();
     }
     let server = home.serve_confined();
-    let client = Client::connect(&home).await;
-    let files = client.list(client.mount("/dir").await).await;
+    let client = Nfs3Client::connect(&home, Transport::Tcp).await;
+    let files = client.list(client.mount("/dir").await.unwrap()).await;
     server.stop();
 
     let damages: [fn(&mut Vec<u8>); 4] = [
@@ -49,9 +50,9 @@ async fn a_damaged_index_is_rebuilt() {
         fs::write(&index, bytes).unwrap();
         for is_rebuilt in [false, true] {
             let server = home.serve_confined();
-            let client = Client::connect(&home).await;
+            let client = Nfs3Client::connect(&home, Transport::Tcp).await;
             for (name, handle) in &files {
-                assert_eq!(client.read(*handle).await.as_ref(), Ok(name));
+                assert_eq!(client.read_text(*handle).await.as_ref(), Ok(name));
             }
             server.stop();
             assert!(!is_rebuilt || home.searches() == 0);
@@ -62,10 +63,14 @@ async fn a_damaged_index_is_rebuilt() {
 #[tokio::test]
 async fn a_damaged_key_is_an_error_and_restoring_or_removing_it_helps() {
     let home = Home::new();
-    let path = home.0.path().join("state/key");
+    let path = home.path("state/key");
     let root = async || {
         let _server = home.serve(&[]).unwrap();
-        Client::connect(&home).await.mount("/").await
+        Nfs3Client::connect(&home, Transport::Tcp)
+            .await
+            .mount("/")
+            .await
+            .unwrap()
     };
     let handle = root().await;
     let key = fs::read(&path).unwrap();

@@ -9,38 +9,42 @@ use flitfs_client::LockKind::Exclusive;
 use flitfs_nfs::v3::{self, Stability};
 use flitfs_nfs::v4::{self, Operation};
 use flitfs_rpc::{CallHeader, Procedure, ReplyHeader, Transport};
+use flitfs_test_support::{record, until};
 use flitfs_xdr::{Decoder, Encode, Message};
 
 use super::disk::Stall;
-use super::site::{Site, until};
-use super::{ZEROS, peer};
-use crate::limits::{connect, procedure, receive};
+use super::fixture::Fixture;
+use super::load::ZEROS;
+use crate::nfs3_client::{root_credential, write_call};
+use crate::raw_rpc::{connect, procedure, receive};
 
 tests_with_disks! {
     async fn a_lock_outlives_a_lease_in_which_the_server_does_not_read() {
-        let site = Site::with(Stall::Hung, "stalled", &["healthy", "stalled"], &["--memory", "16M"]);
-        let mounter = site.connect(Transport::Tcp).await;
-        let stalled = mounter.file_in(&site.path("stalled")).await;
-        let healthy = mounter.file_in(&site.path("healthy")).await;
-        let rival = site.open(flitfs_client::Transport::Tcp).await;
-        let mut holder = Holder::connect(site.home.port("tcp_port"));
+        let exports = ["healthy", "stalled"];
+        let fixture = Fixture::with(Stall::Hung, "stalled", &exports, &["--memory", "16M"]);
+        let mounter = fixture.connect(Transport::Tcp).await;
+        let stalled = mounter.file_in(&fixture.path("stalled")).await;
+        let healthy = mounter.file_in(&fixture.path("healthy")).await;
+        let rival = fixture.open(flitfs_client::Transport::Tcp).await;
+        let mut holder = ManualClient::connect(fixture.home.port("tcp_port"));
         holder.lock(v4::Handle::new(healthy.as_bytes()).unwrap());
 
-        site.disk.stall();
-        // The server reads no further until it takes the export for stalled, which outlasts a lease.
+        fixture.disk.stall();
+        // The server stops reading the connection until it declares the export stalled, which takes
+        // longer than a lease.
         let writer = thread::spawn(move || (holder.write_then_renew(stalled), holder));
         until(async || {
             assert!(!rival.try_lock(.., Exclusive).await.unwrap());
             writer.is_finished()
         })
         .await;
-        let (put_off, mut holder) = writer.join().unwrap();
+        let (told_to_retry, mut holder) = writer.join().unwrap();
         // The first writes have begun, so neither they nor a duplicate may be told to try again.
-        let begun = WRITES - put_off.len() as u32;
+        let begun = WRITES - told_to_retry.len() as u32;
         assert!((1..WRITES).contains(&begun));
-        assert_eq!(put_off, Vec::from_iter(begun..WRITES));
+        assert_eq!(told_to_retry, Vec::from_iter(begun..WRITES));
 
-        site.disk.resume();
+        fixture.disk.resume();
         for _ in 0..begun {
             assert_eq!(holder.receive().1[..4], [0; 4]);
         }
@@ -51,15 +55,15 @@ tests_with_disks! {
     }
 }
 
-/// An NFSv4.1 client that sends nothing unless it is told to.
-struct Holder {
+/// An NFSv4.1 client that sends nothing by itself, not even to renew its lease.
+struct ManualClient {
     stream: TcpStream,
     xid: u32,
     session: v4::SessionId,
     sequence: u32,
 }
 
-impl Holder {
+impl ManualClient {
     fn connect(port: u16) -> Self {
         let mut holder = Self {
             stream: connect(port),
@@ -74,9 +78,9 @@ impl Holder {
             protection: v4::Protection::None,
             implementation: None,
         };
-        let reply = holder.alone(exchange_id);
+        let reply = holder.call_alone(exchange_id);
         let client: v4::ExchangeIdOk = Decoder::new(&reply).decode().unwrap();
-        let reply = holder.alone(v4::CreateSession {
+        let reply = holder.call_alone(v4::CreateSession {
             client: client.client,
             sequence: client.sequence,
             flags: 0,
@@ -93,8 +97,10 @@ impl Holder {
     }
 
     fn lock(&mut self, file: v4::Handle) {
-        let (client, owner) = (0, b"owner");
-        let owner = v4::StateOwner { client, owner };
+        let owner = v4::StateOwner {
+            client: 0,
+            owner: b"owner",
+        };
         let open = v4::Open {
             seqid: 0,
             access: v4::Open::BOTH,
@@ -103,11 +109,13 @@ impl Holder {
             create: None,
             claim: v4::Claim::Fh,
         };
-        let (offset, length) = (0, u64::MAX);
         let lock = v4::Lock {
             kind: v4::LockKind::Write,
             reclaim: false,
-            range: v4::LockRange { offset, length },
+            range: v4::LockRange {
+                offset: 0,
+                length: u64::MAX,
+            },
             locker: v4::Locker::New {
                 open_seqid: 0,
                 open_stateid: v4::Stateid::CURRENT,
@@ -115,15 +123,17 @@ impl Holder {
                 owner,
             },
         };
-        let (sequence, complete) = (self.next_sequence(), v4::ReclaimComplete { one_fs: false });
+        let sequence = self.next_sequence();
+        let complete = v4::ReclaimComplete { one_fs: false };
         let put = v4::PutFh(file);
         self.compound(&[op(sequence), op(complete), op(put), op(open), op(lock)]);
     }
 
-    /// Sends more writes than there is memory for, and the first of them again. Returns the numbers
-    /// of those that are put off before a renewal of the lease behind them is answered.
+    /// Sends more NFSv3 writes than the server has memory for, then a duplicate of the first, and
+    /// then a renewal of the lease. Returns the numbers of the writes that get JUKEBOX before the
+    /// renewal is answered.
     fn write_then_renew(&mut self, file: v3::Handle) -> Vec<u32> {
-        let call = peer::write(file, Bytes::from_static(&ZEROS), Stability::Unstable);
+        let call = write_call(file, Bytes::from_static(&ZEROS), Stability::Unstable);
         let first = self.xid + 1;
         for xid in (first..first + WRITES).chain([first]) {
             self.xid = xid - 1;
@@ -132,17 +142,17 @@ impl Holder {
         self.xid = first + WRITES;
         let sequence = self.next_sequence();
         self.send_compound(&[op(sequence)]);
-        let mut put_off = Vec::new();
+        let mut told_to_retry = Vec::new();
         loop {
             let (xid, results) = self.receive();
             // The results of both versions start with a status.
             let status = v3::Status::new(Decoder::new(&results).decode().unwrap());
             if xid == self.xid {
                 assert_eq!(status, None);
-                return put_off;
+                return told_to_retry;
             }
             assert_eq!(status, Some(v3::Status::JUKEBOX));
-            put_off.push(xid - first);
+            told_to_retry.push(xid - first);
         }
     }
 
@@ -157,8 +167,8 @@ impl Holder {
         }
     }
 
-    /// Returns the operation's results, which follow its opcode and status.
-    fn alone(&mut self, operation: impl Operation) -> Bytes {
+    /// Runs one operation outside the session. Returns its results, without the opcode and status.
+    fn call_alone(&mut self, operation: impl Operation) -> Bytes {
         self.compound(&[op(operation)]).slice(8..)
     }
 
@@ -190,15 +200,15 @@ impl Holder {
         let header = CallHeader {
             xid: self.xid,
             procedure,
-            credential: peer::root(),
+            credential: root_credential(),
         };
         let mut call = header.to_message();
         call.put(arguments);
-        let mark = (1 << 31 | call.len() as u32).to_be_bytes();
-        self.stream.write_all(&mark).unwrap();
-        self.stream.write_all(&call.into_bytes().unwrap()).unwrap();
+        let call = record(&call.into_bytes().unwrap());
+        self.stream.write_all(&call).unwrap();
     }
 
+    /// Reads the next reply, and returns its XID and results.
     fn receive(&mut self) -> (u32, Bytes) {
         let reply = receive(&mut self.stream);
         let mut decoder = Decoder::new(&reply);
@@ -208,13 +218,14 @@ impl Holder {
     }
 }
 
+/// Encodes an operation with its opcode.
 fn op<O: Operation>(operation: O) -> Message {
     let mut message = O::OPCODE.to_message();
     message.put(&operation);
     message
 }
 
-/// Of 1 MiB each: twice the memory budget.
+/// At 1 MiB each, this many writes are twice the memory budget.
 const WRITES: u32 = 32;
 const COMPOUND: Procedure = Procedure {
     program: v4::PROGRAM,
