@@ -4,12 +4,9 @@
 //! its state in an export is freed only once its changes there are over, and it can begin no more.
 //! One that waits for a stalled export thus holds up nothing in the others.
 
-use std::sync::Arc;
-
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Client, Error, Result};
 use crate::export::FileId;
 
 #[derive(Default)]
@@ -19,27 +16,22 @@ pub(super) struct Changes {
     ended: Notify,
 }
 
-/// One operation that has an effect, until this is dropped.
-pub(crate) struct RunningChange {
-    client: Arc<Client>,
-    export: u32,
-}
-
-impl Client {
-    /// Counts a change in the export of `file`.
-    pub(crate) fn begin_change(self: &Arc<Self>, file: &FileId) -> Result<RunningChange> {
-        let (client, export) = (self.clone(), file.export());
-        self.changes.running.lock().push(export);
-        let change = RunningChange { client, export };
-        // Checked last, so that whoever ends the client either sees the change or is seen here.
-        if self.lease.has_ended() {
-            return Err(Error::Expired);
-        }
-        Ok(change)
-    }
-}
-
 impl Changes {
+    pub(super) fn begin(&self, export: u32) {
+        self.running.lock().push(export);
+    }
+
+    pub(super) fn finish(&self, export: u32) {
+        let mut running = self.running.lock();
+        let position = running.iter().position(|&other| other == export);
+        running.swap_remove(position.expect("it was counted when it began"));
+    }
+
+    /// Makes the callers of [`Self::wait`] look again.
+    pub(super) fn wake_waiters(&self) {
+        self.ended.notify_waiters();
+    }
+
     /// Waits until a client that has ended changes nothing in the export of `file`.
     pub(super) async fn wait(&self, file: &FileId) {
         loop {
@@ -48,19 +40,6 @@ impl Changes {
                 return;
             }
             ended.await;
-        }
-    }
-}
-
-impl Drop for RunningChange {
-    fn drop(&mut self) {
-        let changes = &self.client.changes;
-        let mut running = changes.running.lock();
-        let position = running.iter().position(|&export| export == self.export);
-        running.swap_remove(position.expect("it was counted when it began"));
-        drop(running);
-        if self.client.lease.has_ended() {
-            changes.ended.notify_waiters();
         }
     }
 }

@@ -8,15 +8,17 @@ use std::time::Instant;
 
 use flitfs_nfs::v3::Handle;
 use flitfs_nfs::v4::Stateid;
-use flitfs_rpc::{Credential, Transport};
 use flitfs_runtime::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::changes::Changes;
+use super::client_locks::ClientLocks;
 use super::lease::Lease;
-use super::locks::ClientLocks;
-use super::recovery::RecoveryStatus;
+use super::name::Name;
+use super::reclaim::RecoveryStatus;
+use super::{Error, Result};
+use crate::export::FileId;
 
 /// One run of a client. It can hold state at once, but loses it by silence only after
 /// [`State::start_lease`](super::State::start_lease).
@@ -67,72 +69,6 @@ pub(crate) trait ClientProtocol: Send + Sync {
     fn ended(&self, client: &Client);
 }
 
-/// What a client is known by across restarts, its own and ours.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub(crate) struct Name {
-    pub(crate) server: ServerOwner,
-    pub(crate) owner: Arc<[u8]>,
-    pub(crate) principal: Option<u32>,
-}
-
-/// To Linux clients, TCP and RDMA are two server owners in one scope (RFC 8881 §2.10.5), each with
-/// client IDs of its own.
-///
-/// Linux sends the calls of all mounts that share a client ID and a server owner over the transport
-/// of the first (`nfs41_walk_client_list`). A TCP mount of a `secure` export would then be refused
-/// after an RDMA mount of any other. The split does not depend on the exports or the options,
-/// since those can change under a mount.
-///
-/// Other clients see one owner, so they can change their transport and still reclaim.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub(crate) enum ServerOwner {
-    Main,
-    Rdma,
-    /// Stored records of format 1 do not say which.
-    Unknown,
-}
-
-impl ServerOwner {
-    /// The one that is shown to a client that calls itself `client_owner`.
-    pub(crate) fn shown_to(client_owner: &[u8], transport: Transport) -> Self {
-        if transport != Transport::Tcp && client_owner.starts_with(LINUX_PREFIX) {
-            Self::Rdma
-        } else {
-            Self::Main
-        }
-    }
-}
-
-/// The part of a [`Name`] that no two confirmed clients share.
-pub(crate) type NameKey = (ServerOwner, Arc<[u8]>);
-
-impl Name {
-    pub(crate) fn key(&self) -> NameKey {
-        (self.server, self.owner.clone())
-    }
-
-    /// The name as a record of format 1 has it.
-    pub(crate) fn without_server(&self) -> Self {
-        Self {
-            server: ServerOwner::Unknown,
-            ..self.clone()
-        }
-    }
-
-    /// Whether the same machine may be another client of the other server owner.
-    pub(crate) fn may_have_namesake(&self) -> bool {
-        self.owner.starts_with(LINUX_PREFIX)
-    }
-}
-
-/// The user that a call claims to be from, before any squashing.
-pub(crate) fn principal(credential: &Credential) -> Option<u32> {
-    match credential {
-        Credential::Sys(claim) => Some(claim.uid),
-        _ => None,
-    }
-}
-
 impl Client {
     pub(crate) fn new(
         id: ClientId,
@@ -172,10 +108,38 @@ impl Client {
     pub(super) fn set_has_revoked(&self, has_revoked: bool) {
         self.has_revoked.store(has_revoked, SeqCst);
     }
+
+    /// Counts a change in the export of `file`. Fails if the client has ended.
+    pub(crate) fn begin_change(self: &Arc<Self>, file: &FileId) -> Result<RunningChange> {
+        let export = file.export();
+        self.changes.begin(export);
+        let change = RunningChange {
+            client: self.clone(),
+            export,
+        };
+        // The check comes after the count. So either the thread that ends the client sees this
+        // change, or we see that the client has ended.
+        if self.lease.has_ended() {
+            return Err(Error::Expired);
+        }
+        Ok(change)
+    }
 }
 
-/// How each name of Linux's begins, also with `nfs4_unique_id` (`nfs4_init_uniform_client_string`).
-const LINUX_PREFIX: &[u8] = b"Linux NFSv4.";
+/// Counts as a running change of its client until it is dropped.
+pub(crate) struct RunningChange {
+    client: Arc<Client>,
+    export: u32,
+}
+
+impl Drop for RunningChange {
+    fn drop(&mut self) {
+        self.client.changes.finish(self.export);
+        if self.client.lease.has_ended() {
+            self.client.changes.wake_waiters();
+        }
+    }
+}
 
 /// A protocol whose clients cannot be reached.
 #[cfg(test)]

@@ -6,13 +6,10 @@
 //! it keeps such a client's locks only while the back end reports every open of their files, and
 //! evicts the client before an open returns.
 
-use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::limits::SharedBy;
 use super::release::for_each_file;
-use super::{Client, Error, Limit, ReclaimLevel, Result, State};
+use super::{Client, Result, State};
 use crate::export::FileId;
 
 /// Why a courtesy client is evicted.
@@ -109,64 +106,4 @@ impl State {
         }
         client.lease.has_ended()
     }
-
-    /// Relieves the shortage behind `error`, so that the request of `client` is worth another try.
-    /// Fails with `error` if that is no shortage, or if nobody has to give way.
-    pub(super) async fn make_room(&self, client: &Client, error: Error) -> Result {
-        let evicted = match error {
-            Error::Full(limit) => self.evict_for(limit, client.host),
-            Error::Export(flitfs_fs::Error::TooManyOpenFiles) => {
-                self.evict_for_descriptors(client)?
-            }
-            _ => None,
-        };
-        let evicted = evicted.ok_or(error)?;
-        if evicted.lease.has_ended() {
-            self.recovery.removed(&evicted).await;
-            // What it has on a stalled export is not waited for. The next client may have to go.
-            _ = tokio::time::timeout(ROOM_WAIT, evicted.released.wait()).await;
-        }
-        Ok(())
-    }
-
-    /// Evicts a courtesy client whose state counts against a limit that `host` has reached.
-    pub(crate) fn evict_for(&self, limit: Limit, host: IpAddr) -> Option<Arc<Client>> {
-        self.evict_first(|client| match limit.shared_by {
-            SharedBy::AllClients => true,
-            SharedBy::ClientsOfOneHost => client.host == host,
-            SharedBy::ClientsWithLocks => client.locks.any(),
-            SharedBy::OneClient => false,
-        })
-    }
-
-    /// Opens of courtesy clients give way first, then delegations, and locks only after those.
-    fn evict_for_descriptors(&self, needy: &Client) -> Result<Option<Arc<Client>>> {
-        let evicted = self.evict_first(|it| !it.locks.any() && self.descriptors_held(it) > 0);
-        if evicted.is_none() && self.recall_for_room(needy.id) {
-            return Err(Error::Delegated);
-        }
-        Ok(evicted.or_else(|| self.evict_first(|it| it.locks.any())))
-    }
-
-    /// Keeps courtesy clients from using up the delegations. No lock is given up for that.
-    pub(super) fn make_room_for_delegations(&self) {
-        if self.stateids().is_full_of_delegations() {
-            let level = |client: &Client| self.stateids().reclaim_level(client.id);
-            self.evict_first(|client| level(client) == ReclaimLevel::Delegations);
-        }
-    }
-
-    /// Evicts the courtesy client that has least to lose among those that `matches` takes: one
-    /// without locks if there is any, and the longest silent first. It may have just come back.
-    fn evict_first(&self, matches: impl Fn(&Client) -> bool) -> Option<Arc<Client>> {
-        let clients = self.leased_clients().into_iter();
-        let client = clients
-            .filter(|it| it.lease.is_expired() && matches(it))
-            .max_by_key(|it| (!it.locks.any(), it.lease.silence()))?;
-        self.evict(&client, Eviction::TableFull);
-        Some(client)
-    }
 }
-
-/// How long a request waits for the files of a client that was evicted to make room for it.
-const ROOM_WAIT: Duration = Duration::from_secs(1);

@@ -8,8 +8,8 @@ use flitfs_nfs::v4::Stateid;
 
 use super::client::ClientId;
 use super::courtesy::Eviction;
-use super::reaper::Task;
 use super::stateids::Delegation;
+use super::task::Task;
 use super::{Client, Grant, NoDelegation, Result, State, StateidLookup, limits};
 use crate::export::{FileId, Object, Recalls, RequestContext};
 

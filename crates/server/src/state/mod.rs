@@ -19,6 +19,7 @@
 
 mod changes;
 mod client;
+mod client_locks;
 mod clock;
 mod courtesy;
 mod delegations;
@@ -27,12 +28,16 @@ mod lease;
 pub(crate) mod limits;
 mod locking;
 mod locks;
+mod name;
 mod opens;
 mod pause;
 mod reaper;
+mod reclaim;
 mod recovery;
 mod release;
+mod shortage;
 mod stateids;
+mod task;
 
 use std::io;
 use std::net::IpAddr;
@@ -44,23 +49,23 @@ use flitfs_fs::ClientRecords;
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::mpsc;
 
-pub(crate) use self::changes::RunningChange;
 use self::client::ClientId;
 #[cfg(test)]
 pub(crate) use self::client::Unreachable;
-pub(crate) use self::client::{Client, ClientProtocol, Name, NameKey, ServerOwner, principal};
+pub(crate) use self::client::{Client, ClientProtocol, RunningChange};
 use self::clock::Clock;
 pub(crate) use self::error::{Error, Result};
 pub(crate) use self::limits::Limit;
 use self::locks::Locks;
 pub(crate) use self::locks::{Conflict, LockOwner, LockRequest};
+pub(crate) use self::name::{Name, NameKey, ServerOwner, principal};
 pub(crate) use self::pause::Pause;
 use self::pause::Pauses;
-use self::reaper::Task;
-pub(crate) use self::recovery::ReclaimLevel;
+pub(crate) use self::reclaim::ReclaimLevel;
 use self::recovery::Recovery;
 use self::stateids::StateidTable;
 pub(crate) use self::stateids::{Grant, Io, NoDelegation, Opening, Share, StateidLookup};
+use self::task::Task;
 use crate::random::random;
 
 pub(crate) struct State {
@@ -89,6 +94,9 @@ impl State {
     pub(crate) fn new(lease: Duration, records: Option<Arc<ClientRecords>>) -> io::Result<Self> {
         let (tasks, inbox) = mpsc::unbounded_channel();
         let stateids = Arc::new(RwLock::new(StateidTable::new(random()?)));
+        let lock_tasks = tasks.clone();
+        // Sending fails only once the server has stopped.
+        let locks = Locks::new(move |event| _ = lock_tasks.send(Task::Lock(event)));
         let now = Instant::now();
         Ok(Self {
             server_id: match &records {
@@ -102,7 +110,7 @@ impl State {
             leased: RwLock::default(),
             ended: RwLock::default(),
             stateids,
-            locks: Locks::new(tasks.clone()),
+            locks,
             tasks,
             inbox: inbox.into(),
             is_stopping: false.into(),

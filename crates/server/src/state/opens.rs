@@ -8,7 +8,7 @@ use flitfs_nfs::v4::Stateid;
 use super::client::ClientId;
 use super::courtesy::Eviction;
 use super::release::release_entries;
-use super::{Client, Error, Grant, Opening, Result, Share, State, StateidLookup, limits};
+use super::{Client, Error, Grant, Opening, Result, Share, State, StateidLookup};
 use crate::export::{FileId, Object, RequestContext};
 
 /// A share that is claimed for an open that may yet fail.
@@ -34,36 +34,6 @@ impl State {
             };
             self.make_room_for_open(client, error).await?;
         }
-    }
-
-    /// Like [`Self::make_room`], but at first asks a client for which there is no descriptor to try
-    /// again: a copy of many files has many open at once, and soon closes each. The open does not
-    /// wait here, as it would hold a slot that the client may need for that CLOSE.
-    async fn make_room_for_open(&self, client: &Client, error: Error) -> Result {
-        let made = self.make_room(client, error).await;
-        if let Err(Error::Export(flitfs_fs::Error::TooManyOpenFiles)) = made {
-            let now = self.now();
-            let since = *client.refused_since.lock().get_or_insert(now);
-            if now < since + self.lease() / 3 {
-                return Err(flitfs_fs::Error::TryLater.into());
-            }
-        }
-        made
-    }
-
-    /// Keeps one client from taking all the descriptors. A reclaim is exempt, as its client was
-    /// within its share before the restart.
-    pub(super) fn check_descriptor_share(&self, client: &Client) -> Result {
-        let is_reclaim = self.recovery.check_complete(client).is_err();
-        if !is_reclaim && !limits::is_within_descriptor_share(self.descriptors_held(client)) {
-            return Err(flitfs_fs::Error::TooManyOpenFiles.into());
-        }
-        Ok(())
-    }
-
-    /// The most that the back ends keep for `client`: two for an open, and one for a locked file.
-    pub(super) fn descriptors_held(&self, client: &Client) -> usize {
-        2 * self.stateids().pins(client.id) + client.locks.file_count()
     }
 
     /// Takes what opening a new file in `dir` needs, before that file is made.

@@ -13,26 +13,10 @@ use tokio::time::sleep;
 
 use super::courtesy::Eviction;
 use super::lease::Swept;
-use super::locks::Waiter;
-use super::stateids::{Delegation, Recall};
+use super::locks::LockEvent;
+use super::stateids::Recall;
+use super::task::Task;
 use super::{Client, State};
-use crate::export::FileId;
-
-pub(super) enum Task {
-    /// A delegated file has changed, or somebody is waiting to change it.
-    Broken(FileId),
-    Recall(Recall),
-    /// A delegation was revoked.
-    Close(Delegation),
-    /// A local process is waiting to open a file that courtesy clients have locked.
-    Opened(FileId),
-    /// A waiter is to be told, after this long.
-    Notify(Waiter, Duration),
-    BeginCourtesy(Arc<Client>),
-    EndCourtesy(Arc<Client>),
-    /// A client has ended.
-    Release(Arc<Client>),
-}
 
 impl State {
     /// Runs for as long as the server does.
@@ -81,9 +65,9 @@ impl State {
             Task::Broken(file) => _ = self.recall(&file),
             Task::Recall(recall) => self.deliver(recall).await,
             Task::Close(delegation) => delegation.close().await,
-            Task::Opened(file) => self.yield_to_opener(file).await,
-            Task::Notify(waiter, after) => {
-                sleep(after).await;
+            Task::Lock(LockEvent::LocalOpen(file)) => self.yield_to_opener(file).await,
+            Task::Lock(LockEvent::NotifyWaiter(waiter, delay)) => {
+                sleep(delay).await;
                 let (client, name) = (&waiter.owner.client, &waiter.owner.name);
                 client.protocol.notify_lock(client, name, waiter.file).await;
             }

@@ -12,8 +12,8 @@ use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, stream};
 
 use super::locks::FileLocks;
-use super::reaper::Task;
 use super::stateids::Entry;
+use super::task::Task;
 use super::{Client, Error, Result, State};
 use crate::export::FileId;
 

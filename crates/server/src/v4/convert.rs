@@ -2,7 +2,7 @@
 
 use flitfs_fs::{self as fs, Name, NameError};
 use flitfs_nfs::v3;
-use flitfs_nfs::v4::{self, Bitmap, Owner, Status};
+use flitfs_nfs::v4::{self, Bitmap, OPAQUE_BYTES_MAX, Owner, Status};
 
 /// Checks one component of a path (RFC 8881 §14.5). As with Linux nfsd, it need not be UTF-8.
 pub(super) fn name(name: &[u8]) -> Result<&[u8], Status> {
@@ -12,6 +12,13 @@ pub(super) fn name(name: &[u8]) -> Result<&[u8], Status> {
         NameError::SlashOrNul => Status::BADCHAR,
         NameError::TooLong => Status::NAMETOOLONG,
     })
+}
+
+/// Checks the name of a client, an open owner or a lock owner.
+pub(super) fn owner_name(name: &[u8]) -> Result<&[u8], Status> {
+    (name.len() <= OPAQUE_BYTES_MAX)
+        .then_some(name)
+        .ok_or(Status::BADXDR)
 }
 
 /// RFC 8881 §18.22.3.

@@ -1,53 +1,12 @@
 //! The current and the saved filehandle (RFC 8881 §16.2.3.1), and the operations that move them.
 
 use flitfs_fs::{Attributes, FileType};
-use flitfs_nfs::v4::{Flavor, Handle, Lookup, PutFh, SecInfo, SecInfoNoName, Stateid, Status};
+use flitfs_nfs::v4::{Flavor, Handle, Lookup, PutFh, SecInfo, SecInfoNoName, Status};
 
 use super::{Compound, Reply, convert};
 use crate::export::{Entry, FileId, Object};
 
-/// The current or the saved file. It is resolved only by the operations that need that.
-#[derive(Clone, Copy)]
-pub(super) struct Place {
-    pub(super) id: FileId,
-    /// What [`Stateid::CURRENT`] stands for.
-    pub(super) stateid: Option<Stateid>,
-    /// As this call has just seen them, if it has changed nothing since.
-    pub(super) attributes: Option<Attributes>,
-}
-
-impl From<FileId> for Place {
-    fn from(id: FileId) -> Self {
-        Self {
-            id,
-            stateid: None,
-            attributes: None,
-        }
-    }
-}
-
-impl From<Entry> for Place {
-    fn from(entry: Entry) -> Self {
-        Self {
-            attributes: Some(entry.attributes),
-            ..entry.id.into()
-        }
-    }
-}
-
 impl Compound<'_> {
-    pub(super) fn current(&self) -> Result<&Place, Status> {
-        self.current.as_ref().ok_or(Status::NOFILEHANDLE)
-    }
-
-    pub(super) fn current_mut(&mut self) -> Result<&mut Place, Status> {
-        self.current.as_mut().ok_or(Status::NOFILEHANDLE)
-    }
-
-    pub(super) fn saved(&self) -> Result<&Place, Status> {
-        self.saved.as_ref().ok_or(Status::NOFILEHANDLE)
-    }
-
     /// Resolves the current file.
     pub(super) async fn object(&self) -> Reply<Object> {
         self.resolve(self.current()?.id).await

@@ -5,7 +5,7 @@ use flitfs_nfs::v4::{
     Lock, LockDenied, LockKind, LockRange, LockTest, Locker, StateOwner, Stateid, Status, Unlock,
 };
 
-use super::stateid::owner_name;
+use super::convert::owner_name;
 use super::{Compound, Failure, Reply};
 use crate::state::{Conflict, Grant, Io, LockOwner, LockRequest, ReclaimLevel, StateidLookup};
 

@@ -13,7 +13,7 @@ use flitfs_nfs::v4::{
     Status,
 };
 
-use super::stateid::owner_name;
+use super::convert::owner_name;
 use super::{Compound, Reply, convert, filehandle};
 use crate::export::{FileId, Object};
 use crate::state::{self, Client, Grant, Io, Opening, ReclaimLevel, Share, StateidLookup};

@@ -7,7 +7,7 @@ use flitfs_nfs::v4::{
 };
 use flitfs_xdr::Unplaced;
 
-use super::filehandle::Place;
+use super::compound::Place;
 use super::{Compound, Reply};
 use crate::export::{Change, Object};
 use crate::state::Io;

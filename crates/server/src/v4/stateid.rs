@@ -1,16 +1,14 @@
 //! How operations use a stateid, and TEST_STATEID and FREE_STATEID (RFC 8881 §8.2).
 
-use std::sync::Arc;
-
 use flitfs_fs::Error;
-use flitfs_nfs::v4::{FreeStateid, NfsStat, OPAQUE_BYTES_MAX, Stateid, Status, TestStateid};
+use flitfs_nfs::v4::{FreeStateid, NfsStat, Stateid, Status, TestStateid};
 
-use super::filehandle::Place;
+use super::compound::Place;
 use super::{Compound, Failure, Reply, convert};
 use crate::export::{FileId, Object};
-use crate::state::{self, Client, Grant, Io, ReclaimLevel, State, StateidLookup};
+use crate::state::{self, Grant, Io, ReclaimLevel, StateidLookup};
 
-impl<'a> Compound<'a> {
+impl Compound<'_> {
     /// A file that is open outlives its names.
     pub(super) async fn resolve(&self, id: FileId) -> Reply<Object> {
         let open = self.state().stateids().any_open(&id);
@@ -102,14 +100,6 @@ impl<'a> Compound<'a> {
         Ok(self.state().free_stateid(self.client()?, stateid).await?)
     }
 
-    pub(super) fn state(&self) -> &'a State {
-        &self.v4.state
-    }
-
-    pub(super) fn client(&self) -> Result<&Arc<Client>, Status> {
-        Ok(self.slot()?.client())
-    }
-
     pub(super) async fn regular(&self, id: FileId) -> Reply<Object> {
         let file = self.resolve(id).await?;
         convert::ensure_regular(&file.attributes)?;
@@ -172,11 +162,4 @@ fn actual(place: Option<&Place>, stateid: Stateid) -> Result<Stateid, Status> {
         seqid: 0,
         ..current
     })
-}
-
-/// Checks the name of a client, an open owner or a lock owner.
-pub(super) fn owner_name(name: &[u8]) -> Result<&[u8], Status> {
-    (name.len() <= OPAQUE_BYTES_MAX)
-        .then_some(name)
-        .ok_or(Status::BADXDR)
 }

@@ -13,16 +13,16 @@ mod ranges;
 mod table;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
 
 use flitfs_fs::Lock;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::Semaphore;
 
 use self::table::Table;
 pub(super) use self::table::{FileLocks, Waiter};
 use super::Client;
-use super::reaper::Task;
 use crate::export::{FileId, OpenFile, RequestContext};
 
 /// The locks of all files.
@@ -30,7 +30,15 @@ pub(super) struct Locks {
     files: Mutex<foldhash::HashMap<FileId, File>>,
     ranges: AtomicUsize,
     waiters: Arc<Semaphore>,
-    tasks: mpsc::UnboundedSender<Task>,
+    on_event: Arc<dyn Fn(LockEvent) + Send + Sync>,
+}
+
+/// Work that the lock table leaves to the layers above it.
+pub(super) enum LockEvent {
+    /// A local process is waiting to open a file that courtesy clients have locked.
+    LocalOpen(FileId),
+    /// After this delay, the waiter should be told to ask for its lock again.
+    NotifyWaiter(Waiter, Duration),
 }
 
 /// A file that has locks, or whose table is in use.
@@ -39,14 +47,6 @@ struct File {
     table: Arc<tokio::sync::Mutex<Table>>,
     /// Those who hold the table's mutex or wait for it.
     users: usize,
-}
-
-/// What one client has locked.
-#[derive(Default)]
-pub(super) struct ClientLocks {
-    ranges: AtomicUsize,
-    /// How many of its owners have a lock on each file.
-    files: Mutex<foldhash::HashMap<FileId, usize>>,
 }
 
 /// Whom a lock belongs to, such as a process on a client.
@@ -71,12 +71,13 @@ pub(crate) struct LockRequest<'a> {
 pub(crate) struct Conflict(pub(crate) Lock, pub(crate) Option<LockOwner>);
 
 impl Locks {
-    pub(super) fn new(tasks: mpsc::UnboundedSender<Task>) -> Self {
+    /// `on_event` may be called with a file's mutex held, so it must not block.
+    pub(super) fn new(on_event: impl Fn(LockEvent) + Send + Sync + 'static) -> Self {
         Self {
             files: Mutex::default(),
             ranges: 0.into(),
             waiters: Arc::new(Semaphore::new(WAITERS_MAX)),
-            tasks,
+            on_event: Arc::new(on_event),
         }
     }
 
@@ -92,9 +93,8 @@ impl Locks {
         FileLocks::new(table.lock_owned().await, user)
     }
 
-    fn post(&self, task: Task) {
-        // It fails only once the server has stopped.
-        _ = self.tasks.send(task);
+    fn post(&self, event: LockEvent) {
+        (self.on_event)(event);
     }
 }
 
@@ -111,33 +111,6 @@ impl Drop for User<'_> {
         file.users -= 1;
         if file.users == 0 && file.table.try_lock().is_ok_and(|table| table.is_empty()) {
             files.remove(&self.id);
-        }
-    }
-}
-
-impl ClientLocks {
-    pub(super) fn any(&self) -> bool {
-        self.ranges.load(Relaxed) > 0
-    }
-
-    pub(super) fn files(&self) -> Vec<FileId> {
-        self.files.lock().keys().copied().collect()
-    }
-
-    pub(super) fn file_count(&self) -> usize {
-        self.files.lock().len()
-    }
-
-    fn add_owner(&self, file: FileId) {
-        *self.files.lock().entry(file).or_default() += 1;
-    }
-
-    fn remove_owner(&self, file: FileId) {
-        let mut files = self.files.lock();
-        let owners = files.get_mut(&file).expect("the owner was added");
-        *owners -= 1;
-        if *owners == 0 {
-            files.remove(&file);
         }
     }
 }

@@ -10,10 +10,9 @@ use flitfs_nfs::v3::Handle;
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 
 use super::ranges::Ranges;
-use super::{Conflict, LockOwner, LockRequest, User};
+use super::{Conflict, LockEvent, LockOwner, LockRequest, User};
 use crate::export::{LockHolder, Object, RequestContext};
 use crate::state::client::ClientId;
-use crate::state::reaper::Task;
 use crate::state::{Client, Result, limits};
 
 /// Sole use of the locks of one file.
@@ -146,7 +145,7 @@ impl<'a> FileLocks<'a> {
         }
     }
 
-    /// Has [`Task::Opened`] posted when a local process opens the file, if a courtesy client has a
+    /// Has [`LockEvent::LocalOpen`] posted when a local process opens the file, if a courtesy client has a
     /// lock on it. Returns false if one may have it open already.
     ///
     /// Those who wait for such a lock are told to ask again.
@@ -156,8 +155,9 @@ impl<'a> FileLocks<'a> {
         }
         self.wake();
         if self.table.watch.is_none() {
-            let (file, tasks) = (self.user.id, self.user.locks.tasks.clone());
-            let on_open = move || _ = tasks.send(Task::Opened(file));
+            let file = self.user.id;
+            let on_event = self.user.locks.on_event.clone();
+            let on_open = move || on_event(LockEvent::LocalOpen(file));
             self.table.watch = self.table.holder.watch_opens(on_open).await;
         }
         self.table.watch.is_some()
@@ -221,7 +221,7 @@ impl<'a> FileLocks<'a> {
         };
         match conflict {
             Conflict(_, Some(_)) => waiters.push_back(waiter),
-            Conflict(_, None) => locks.post(Task::Notify(waiter, LOCAL_RETRY)),
+            Conflict(_, None) => locks.post(LockEvent::NotifyWaiter(waiter, LOCAL_RETRY)),
         }
     }
 
@@ -233,7 +233,9 @@ impl<'a> FileLocks<'a> {
             if valid.any(|held| held.blocks(&waiter.owner, waiter.wanted)) {
                 waiters.push_back(waiter);
             } else {
-                self.user.locks.post(Task::Notify(waiter, Duration::ZERO));
+                self.user
+                    .locks
+                    .post(LockEvent::NotifyWaiter(waiter, Duration::ZERO));
             }
         }
     }

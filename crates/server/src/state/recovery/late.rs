@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use flitfs_fs::FileId;
 
-use super::ReclaimLevel;
-use crate::state::Name;
+use crate::state::{Name, ReclaimLevel};
 
 /// When the server last held up each client that has not finished reclaiming.
 #[derive(Default)]

@@ -35,11 +35,9 @@ use flitfs_fs::ClientRecords;
 use flitfs_runtime::{Job, Workers};
 use parking_lot::RwLock;
 
-pub(crate) use self::records::ReclaimLevel;
-pub(super) use self::records::RecoveryStatus;
 use self::records::{Records, Store};
 use super::stateids::StateidTable;
-use super::{Client, Error, Result};
+use super::{Client, Error, ReclaimLevel, Result};
 use crate::export::FileId;
 
 pub(crate) struct Recovery {

@@ -5,7 +5,6 @@
 
 mod callback;
 mod clients;
-mod operations;
 mod sequence;
 mod slots;
 
@@ -18,16 +17,16 @@ use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, SysCredential};
 use parking_lot::{Mutex, RwLock};
 
 use self::callback::Callbacks;
-use self::clients::Clients;
+pub(super) use self::clients::Clients;
 pub(super) use self::sequence::{Sequenced, Slot};
 use self::slots::{Kept, Outline, Seen, Slots};
 use crate::state::{Client, State};
 
 /// The client IDs and sessions of a server.
 pub(super) struct Sessions {
-    clients: Arc<RwLock<Clients>>,
+    pub(super) clients: Arc<RwLock<Clients>>,
     /// The [server owner](crate::state::ServerOwner) that Linux is shown over RDMA.
-    rdma_owner: Vec<u8>,
+    pub(super) rdma_owner: Vec<u8>,
 }
 
 impl Sessions {
@@ -48,9 +47,9 @@ impl Sessions {
     }
 }
 
-struct Session {
-    id: SessionId,
-    client: Arc<Client>,
+pub(super) struct Session {
+    pub(super) id: SessionId,
+    pub(super) client: Arc<Client>,
     limits: SessionLimits,
     inner: Mutex<Inner>,
     /// The backchannel's only slot.
@@ -151,7 +150,7 @@ impl Session {
         self.inner.lock().slots.running() > usize::from(own == Some(self.id))
     }
 
-    fn bind(&self, link: &Backchannel, host: IpAddr, carries_callbacks: bool) {
+    pub(super) fn bind(&self, link: &Backchannel, host: IpAddr, carries_callbacks: bool) {
         let mut inner = self.inner.lock();
         inner.expects_callbacks |= carries_callbacks;
         inner.bind(link, host).carries_callbacks = carries_callbacks;
@@ -172,11 +171,11 @@ impl Session {
         open.map(|it| it.host).collect()
     }
 
-    fn is_bound_to(&self, link: &Backchannel) -> bool {
+    pub(super) fn is_bound_to(&self, link: &Backchannel) -> bool {
         self.inner.lock().position(link).is_some()
     }
 
-    fn set_callbacks(&self, control: &BackchannelCtl) {
+    pub(super) fn set_callbacks(&self, control: &BackchannelCtl) {
         let mut inner = self.inner.lock();
         inner.program = control.program;
         inner.credential = control.security.iter().find_map(credential);

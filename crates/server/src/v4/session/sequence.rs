@@ -26,7 +26,7 @@ pub(in crate::v4) enum Sequenced {
 ///
 /// If its SEQUENCE fails or it panics, this is dropped unfinished and leaves the slot as it was.
 pub(in crate::v4) struct Slot {
-    pub(super) session: Arc<Session>,
+    pub(in crate::v4) session: Arc<Session>,
     number: u32,
     outline: Outline,
     cache_this: bool,
@@ -35,7 +35,7 @@ pub(in crate::v4) struct Slot {
 }
 
 impl Sessions {
-    pub(super) fn sequence(
+    pub(in crate::v4) fn sequence(
         &self,
         request: &Sequence,
         call: &Call,

@@ -9,8 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use flitfs_xdr::{Decode, Decoder, Encode};
 
-use super::ReclaimLevel;
-use crate::state::client::{Name, ServerOwner};
+use crate::state::{Name, ReclaimLevel, ServerOwner};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) struct Record {

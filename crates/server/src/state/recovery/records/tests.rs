@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::*;
-use crate::state::client::{ServerOwner, Unreachable};
+use crate::state::{ServerOwner, Unreachable};
 
 const LEASE: Duration = Duration::from_secs(90);
 const SECOND: Duration = Duration::from_secs(1);

@@ -18,7 +18,7 @@ use super::{Session, SessionLimits};
 use crate::state::{Client, ClientProtocol, Name, NameKey, limits};
 use crate::v4::Reply;
 
-pub(super) struct Clients {
+pub(in crate::v4) struct Clients {
     records: foldhash::HashMap<ClientId, Record>,
     confirmed: HashMap<NameKey, ClientId>,
     unconfirmed: HashMap<NameKey, ClientId>,
@@ -61,11 +61,11 @@ impl Record {
 }
 
 /// What EXCHANGE_ID came to.
-pub(super) struct Exchanged {
-    pub(super) id: ClientId,
-    pub(super) sequence: u32,
-    pub(super) is_confirmed: bool,
-    pub(super) displaced: Option<Arc<Client>>,
+pub(in crate::v4) struct Exchanged {
+    pub(in crate::v4) id: ClientId,
+    pub(in crate::v4) sequence: u32,
+    pub(in crate::v4) is_confirmed: bool,
+    pub(in crate::v4) displaced: Option<Arc<Client>>,
 }
 
 impl Clients {
@@ -88,7 +88,7 @@ impl Clients {
     }
 
     /// Cases 1 to 5 of §18.35.4.
-    pub(super) fn exchange(
+    pub(in crate::v4) fn exchange(
         &mut self,
         name: Name,
         verifier: Verifier,
@@ -131,7 +131,11 @@ impl Clients {
     }
 
     /// Cases 6 to 9. Nothing that a client could update is kept.
-    pub(super) fn update(&self, name: &Name, verifier: Verifier) -> Result<Exchanged, Status> {
+    pub(in crate::v4) fn update(
+        &self,
+        name: &Name,
+        verifier: Verifier,
+    ) -> Result<Exchanged, Status> {
         let record = &self.records[self.confirmed.get(&name.key()).ok_or(Status::NOENT)?];
         if record.client.name.principal != name.principal {
             return Err(Status::PERM);
@@ -152,7 +156,7 @@ impl Clients {
     }
 
     /// Also returns the earlier run of the client that this one replaces.
-    pub(super) fn create_session(
+    pub(in crate::v4) fn create_session(
         &mut self,
         request: &CreateSession,
         principal: Option<u32>,
@@ -243,7 +247,7 @@ impl Clients {
         }
     }
 
-    pub(super) fn session(&self, id: &SessionId) -> Result<Arc<Session>, Status> {
+    pub(in crate::v4) fn session(&self, id: &SessionId) -> Result<Arc<Session>, Status> {
         self.sessions.get(id).cloned().ok_or(Status::BADSESSION)
     }
 
@@ -267,7 +271,7 @@ impl Clients {
 
     /// Waits for its calls, but for the caller's, which runs in the session `own`. The client would
     /// send them again in a new session, and an old WRITE could then land on top of later ones.
-    pub(super) fn destroy_session(
+    pub(in crate::v4) fn destroy_session(
         &mut self,
         session: &Session,
         own: Option<SessionId>,
@@ -282,7 +286,7 @@ impl Clients {
         Ok(())
     }
 
-    pub(super) fn destroy(
+    pub(in crate::v4) fn destroy(
         &mut self,
         id: ClientId,
         holds_state: impl FnOnce(ClientId) -> bool,

@@ -7,13 +7,13 @@ use flitfs_nfs::v4::{
 };
 use parking_lot::RwLock;
 
-use super::clients::Clients;
+use super::convert::owner_name;
+use super::session::Clients;
+use super::{Compound, Failure, Reply};
 use crate::state::{Name, ServerOwner, principal};
-use crate::v4::stateid::owner_name;
-use crate::v4::{Compound, Failure, Reply};
 
 impl<'a> Compound<'a> {
-    pub(in crate::v4) fn sequence(&mut self, call: Sequence) -> Reply<SequenceOk> {
+    pub(super) fn sequence(&mut self, call: Sequence) -> Reply<SequenceOk> {
         let (sessions, host) = (&self.v4.sessions, self.request.client());
         let (sequenced, results) = sessions.sequence(&call, self.call, host, self.count)?;
         self.sequenced = Some(sequenced);
@@ -21,7 +21,7 @@ impl<'a> Compound<'a> {
     }
 
     /// RFC 8881 §18.35.
-    pub(in crate::v4) fn exchange_id(&mut self, call: ExchangeId) -> Reply<ExchangeIdOk<'a>> {
+    pub(super) fn exchange_id(&mut self, call: ExchangeId) -> Reply<ExchangeIdOk<'a>> {
         let state = self.state();
         let server = ServerOwner::shown_to(call.owner, self.call.transport);
         let name = Name {
@@ -67,7 +67,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.36.
-    pub(in crate::v4) fn create_session(&mut self, call: CreateSession) -> Reply<CreateSessionOk> {
+    pub(super) fn create_session(&mut self, call: CreateSession) -> Reply<CreateSessionOk> {
         if call.flags & !SESSION_FLAGS != 0 {
             return Err(Status::INVAL.into());
         }
@@ -104,7 +104,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.34. A connection carries calls whatever it is bound as.
-    pub(in crate::v4) fn bind_conn_to_session(
+    pub(super) fn bind_conn_to_session(
         &mut self,
         call: BindConnToSession,
     ) -> Reply<BindConnToSession> {
@@ -126,7 +126,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.33.
-    pub(in crate::v4) fn backchannel_ctl(&mut self, call: BackchannelCtl) -> Reply {
+    pub(super) fn backchannel_ctl(&mut self, call: BackchannelCtl) -> Reply {
         // There are no RPCSEC_GSS contexts for a handle to name.
         let is_gss = |it: &CallbackSecurity| matches!(it, CallbackSecurity::Gss { .. });
         if call.security.iter().any(is_gss) {
@@ -137,7 +137,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.37.
-    pub(in crate::v4) fn destroy_session(&mut self, DestroySession(id): DestroySession) -> Reply {
+    pub(super) fn destroy_session(&mut self, DestroySession(id): DestroySession) -> Reply {
         if self.session_id() == Some(id) && !self.is_last() {
             return Err(Status::NOT_ONLY_OP.into());
         }
@@ -150,10 +150,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.50.
-    pub(in crate::v4) async fn destroy_clientid(
-        &mut self,
-        DestroyClientId(id): DestroyClientId,
-    ) -> Reply {
+    pub(super) async fn destroy_clientid(&mut self, DestroyClientId(id): DestroyClientId) -> Reply {
         let state = self.state();
         let holds_state = |id| state.stateids().holds_any(id);
         let destroyed = self.clients().write().destroy(id, holds_state)?;
@@ -165,7 +162,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.51. The form for one file system is for migration, and means nothing here.
-    pub(in crate::v4) async fn reclaim_complete(&mut self, call: ReclaimComplete) -> Reply {
+    pub(super) async fn reclaim_complete(&mut self, call: ReclaimComplete) -> Reply {
         if call.one_fs {
             self.current()?;
             return Ok(());

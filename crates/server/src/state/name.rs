@@ -1,0 +1,74 @@
+//! The name by which a client is recognised across restarts (RFC 8881 §2.4).
+
+use std::sync::Arc;
+
+use flitfs_rpc::{Credential, Transport};
+
+/// What a client is known by across restarts, its own and ours.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(crate) struct Name {
+    pub(crate) server: ServerOwner,
+    pub(crate) owner: Arc<[u8]>,
+    pub(crate) principal: Option<u32>,
+}
+
+/// To Linux clients, TCP and RDMA are two server owners in one scope (RFC 8881 §2.10.5), each with
+/// client IDs of its own.
+///
+/// Linux sends the calls of all mounts that share a client ID and a server owner over the transport
+/// of the first (`nfs41_walk_client_list`). A TCP mount of a `secure` export would then be refused
+/// after an RDMA mount of any other. The split does not depend on the exports or the options,
+/// since those can change under a mount.
+///
+/// Other clients see one owner, so they can change their transport and still reclaim.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(crate) enum ServerOwner {
+    Main,
+    Rdma,
+    /// Stored records of format 1 do not say which.
+    Unknown,
+}
+
+impl ServerOwner {
+    /// The one that is shown to a client that calls itself `client_owner`.
+    pub(crate) fn shown_to(client_owner: &[u8], transport: Transport) -> Self {
+        if transport != Transport::Tcp && client_owner.starts_with(LINUX_PREFIX) {
+            Self::Rdma
+        } else {
+            Self::Main
+        }
+    }
+}
+
+/// The part of a [`Name`] that no two confirmed clients share.
+pub(crate) type NameKey = (ServerOwner, Arc<[u8]>);
+
+impl Name {
+    pub(crate) fn key(&self) -> NameKey {
+        (self.server, self.owner.clone())
+    }
+
+    /// The name as a record of format 1 has it.
+    pub(crate) fn without_server(&self) -> Self {
+        Self {
+            server: ServerOwner::Unknown,
+            ..self.clone()
+        }
+    }
+
+    /// Whether the same machine may be another client of the other server owner.
+    pub(crate) fn may_have_namesake(&self) -> bool {
+        self.owner.starts_with(LINUX_PREFIX)
+    }
+}
+
+/// The user that a call claims to be from, before any squashing.
+pub(crate) fn principal(credential: &Credential) -> Option<u32> {
+    match credential {
+        Credential::Sys(claim) => Some(claim.uid),
+        _ => None,
+    }
+}
+
+/// How each name of Linux's begins, also with `nfs4_unique_id` (`nfs4_init_uniform_client_string`).
+const LINUX_PREFIX: &[u8] = b"Linux NFSv4.";

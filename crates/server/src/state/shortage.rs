@@ -1,0 +1,103 @@
+//! What happens when a request meets a limit, or the server runs short of descriptors.
+//!
+//! Before the request is refused, courtesy clients are evicted and delegations are recalled.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::courtesy::Eviction;
+use super::limits::{self, SharedBy};
+use super::{Client, Error, Limit, ReclaimLevel, Result, State};
+
+impl State {
+    /// Relieves the shortage behind `error`, so that the request of `client` is worth another try.
+    /// Fails with `error` if that is no shortage, or if nobody has to give way.
+    pub(super) async fn make_room(&self, client: &Client, error: Error) -> Result {
+        let evicted = match error {
+            Error::Full(limit) => self.evict_for(limit, client.host),
+            Error::Export(flitfs_fs::Error::TooManyOpenFiles) => {
+                self.evict_for_descriptors(client)?
+            }
+            _ => None,
+        };
+        let evicted = evicted.ok_or(error)?;
+        if evicted.lease.has_ended() {
+            self.recovery.removed(&evicted).await;
+            // What it has on a stalled export is not waited for. The next client may have to go.
+            _ = tokio::time::timeout(ROOM_WAIT, evicted.released.wait()).await;
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::make_room`], but at first asks a client for which there is no descriptor to try
+    /// again: a copy of many files has many open at once, and soon closes each. The open does not
+    /// wait here, as it would hold a slot that the client may need for that CLOSE.
+    pub(super) async fn make_room_for_open(&self, client: &Client, error: Error) -> Result {
+        let made = self.make_room(client, error).await;
+        if let Err(Error::Export(flitfs_fs::Error::TooManyOpenFiles)) = made {
+            let now = self.now();
+            let since = *client.refused_since.lock().get_or_insert(now);
+            if now < since + self.lease() / 3 {
+                return Err(flitfs_fs::Error::TryLater.into());
+            }
+        }
+        made
+    }
+
+    /// Keeps one client from taking all the descriptors. A reclaim is exempt, as its client was
+    /// within its share before the restart.
+    pub(super) fn check_descriptor_share(&self, client: &Client) -> Result {
+        let is_reclaim = self.recovery.check_complete(client).is_err();
+        if !is_reclaim && !limits::is_within_descriptor_share(self.descriptors_held(client)) {
+            return Err(flitfs_fs::Error::TooManyOpenFiles.into());
+        }
+        Ok(())
+    }
+
+    /// The most that the back ends keep for `client`: two for an open, and one for a locked file.
+    pub(super) fn descriptors_held(&self, client: &Client) -> usize {
+        2 * self.stateids().pins(client.id) + client.locks.file_count()
+    }
+
+    /// Evicts a courtesy client whose state counts against a limit that `host` has reached.
+    pub(crate) fn evict_for(&self, limit: Limit, host: IpAddr) -> Option<Arc<Client>> {
+        self.evict_first(|client| match limit.shared_by {
+            SharedBy::AllClients => true,
+            SharedBy::ClientsOfOneHost => client.host == host,
+            SharedBy::ClientsWithLocks => client.locks.any(),
+            SharedBy::OneClient => false,
+        })
+    }
+
+    /// Opens of courtesy clients give way first, then delegations, and locks only after those.
+    fn evict_for_descriptors(&self, needy: &Client) -> Result<Option<Arc<Client>>> {
+        let evicted = self.evict_first(|it| !it.locks.any() && self.descriptors_held(it) > 0);
+        if evicted.is_none() && self.recall_for_room(needy.id) {
+            return Err(Error::Delegated);
+        }
+        Ok(evicted.or_else(|| self.evict_first(|it| it.locks.any())))
+    }
+
+    /// Keeps courtesy clients from using up the delegations. No lock is given up for that.
+    pub(super) fn make_room_for_delegations(&self) {
+        if self.stateids().is_full_of_delegations() {
+            let level = |client: &Client| self.stateids().reclaim_level(client.id);
+            self.evict_first(|client| level(client) == ReclaimLevel::Delegations);
+        }
+    }
+
+    /// Evicts the courtesy client that has least to lose among those that `matches` takes: one
+    /// without locks if there is any, and the longest silent first. It may have just come back.
+    fn evict_first(&self, matches: impl Fn(&Client) -> bool) -> Option<Arc<Client>> {
+        let clients = self.leased_clients().into_iter();
+        let client = clients
+            .filter(|it| it.lease.is_expired() && matches(it))
+            .max_by_key(|it| (!it.locks.any(), it.lease.silence()))?;
+        self.evict(&client, Eviction::TableFull);
+        Some(client)
+    }
+}
+
+/// How long a request waits for the files of a client that was evicted to make room for it.
+const ROOM_WAIT: Duration = Duration::from_secs(1);
