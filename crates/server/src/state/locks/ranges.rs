@@ -1,23 +1,28 @@
-//! The locks of one owner on one file, which split and merge as POSIX has it.
+//! The byte-range locks of one owner on one file.
+//!
+//! As in POSIX, a new lock replaces whatever its owner held of the same bytes, and locks of one
+//! kind that touch become one.
 
-use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use flitfs_fs::{ByteRange, Lock, LockKind};
+use rangemap::RangeInclusiveMap;
 
-/// Locks by their first byte. None overlap, and no two of a kind touch.
+/// The ranges are inclusive, because a lock to the end of the file ends at `u64::MAX`.
 #[derive(Default)]
-pub(super) struct Ranges(BTreeMap<u64, Lock>);
+pub(super) struct Ranges(RangeInclusiveMap<u64, LockKind>);
 
 impl Ranges {
+    /// The number of separate locks, which is what the limits on locked ranges count.
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Lock> {
-        self.0.values().copied()
+        self.0.iter().map(to_lock)
     }
 
-    /// The parts of our locks that lie in `bounds`.
+    /// The parts of these locks that lie in `bounds`.
     pub(super) fn within(&self, bounds: ByteRange) -> impl Iterator<Item = Lock> {
         self.overlapping(bounds).map(move |mut held| {
             held.range.first = held.range.first.max(bounds.first);
@@ -26,54 +31,37 @@ impl Ranges {
         })
     }
 
-    /// A lock of ours that keeps another owner from having `wanted`.
+    /// The last of these locks that keeps another owner from having `wanted`.
     pub(super) fn conflict(&self, wanted: Lock) -> Option<Lock> {
-        let mut held = self.overlapping(wanted.range);
-        held.find(|held| held.kind == LockKind::Exclusive || wanted.kind == LockKind::Exclusive)
+        self.overlapping(wanted.range)
+            .rfind(|held| held.kind == LockKind::Exclusive || wanted.kind == LockKind::Exclusive)
     }
 
-    /// Whether clearing `range` would leave one lock more.
+    /// Whether clearing `range` would cut one lock in two.
     pub(super) fn would_split(&self, range: ByteRange) -> bool {
         let held = self.overlapping(range).next();
         held.is_some_and(|held| held.range.first < range.first && held.range.last > range.last)
     }
 
-    pub(super) fn set(&mut self, Lock { mut range, kind }: Lock) {
-        let with_neighbours = ByteRange {
-            first: range.first.saturating_sub(1),
-            last: range.last.saturating_add(1),
-        };
-        let touching = self.overlapping(with_neighbours);
-        for held in touching.filter(|held| held.kind == kind) {
-            range.first = range.first.min(held.range.first);
-            range.last = range.last.max(held.range.last);
-        }
-        self.clear(range);
-        self.insert(range.first, range.last, kind);
+    pub(super) fn set(&mut self, Lock { range, kind }: Lock) {
+        self.0.insert(range.first..=range.last, kind);
     }
 
     pub(super) fn clear(&mut self, range: ByteRange) {
-        for held in self.overlapping(range).collect::<Vec<_>>() {
-            self.0.remove(&held.range.first);
-            if held.range.first < range.first {
-                self.insert(held.range.first, range.first - 1, held.kind);
-            }
-            if held.range.last > range.last {
-                self.insert(range.last + 1, held.range.last, held.kind);
-            }
-        }
+        self.0.remove(range.first..=range.last);
     }
 
-    fn insert(&mut self, first: u64, last: u64, kind: LockKind) {
-        let range = ByteRange { first, last };
-        self.0.insert(first, Lock { range, kind });
+    fn overlapping(&self, range: ByteRange) -> impl DoubleEndedIterator<Item = Lock> {
+        self.0.overlapping(range.first..=range.last).map(to_lock)
     }
+}
 
-    /// From the last to the first.
-    fn overlapping(&self, range: ByteRange) -> impl Iterator<Item = Lock> {
-        let before_end = self.0.range(..=range.last).rev().map(|(_, &held)| held);
-        before_end.take_while(move |held| held.range.last >= range.first)
-    }
+fn to_lock((bytes, &kind): (&RangeInclusive<u64>, &LockKind)) -> Lock {
+    let range = ByteRange {
+        first: *bytes.start(),
+        last: *bytes.end(),
+    };
+    Lock { range, kind }
 }
 
 #[cfg(test)]
