@@ -31,11 +31,13 @@ impl State {
         if !grant.file.is_held() {
             return Err(NoDelegation::Resource);
         }
-        let (id, now) = (file.id, self.now());
+        let id = file.id;
+        let now = self.now();
         self.stateids().check_delegable(client, &id, now)?;
 
         let is_broken = Arc::new(AtomicBool::new(false));
-        let (flag, tasks) = (is_broken.clone(), self.tasks.clone());
+        let flag = is_broken.clone();
+        let tasks = self.tasks.clone();
         let on_break = move || {
             flag.store(true, SeqCst);
             _ = tasks.send(Task::Broken(id));
@@ -94,7 +96,7 @@ impl State {
     /// whether there are any.
     pub(super) fn recall_for_room(&self, client: ClientId) -> bool {
         let mut delegated = self.stateids().delegated();
-        delegated.sort_by_key(|&(_, delegate)| delegate != client);
+        delegated.sort_by_key(|&(_, holder)| holder != client);
         for (file, _) in delegated.iter().take(RECALLS_FOR_ROOM) {
             self.recall(file);
         }
@@ -125,10 +127,14 @@ impl State {
 
 impl Recalls for State {
     fn before_change(&self, files: &[FileId]) -> flitfs_fs::Result<()> {
-        match files.iter().filter(|file| self.recall(file)).count() {
-            0 => Ok(()),
-            _ => Err(flitfs_fs::Error::TryLater),
+        let mut is_delegated = false;
+        for file in files {
+            is_delegated |= self.recall(file);
         }
+        if is_delegated {
+            return Err(flitfs_fs::Error::TryLater);
+        }
+        Ok(())
     }
 }
 

@@ -88,8 +88,7 @@ impl Lease {
     /// Ends it if it [is expired](Self::is_expired), and tells whether it did.
     pub(super) fn end_if_expired(&self) -> bool {
         let ended = COURTESY | ENDED;
-        let flags = &self.flags;
-        flags
+        self.flags
             .compare_exchange(COURTESY, ended, SeqCst, SeqCst)
             .is_ok()
     }
@@ -108,10 +107,14 @@ impl Lease {
         if silence > period && self.has_running_calls() && is_connected() {
             self.renew();
         }
-        let next = |flags: u8| match flags {
-            _ if flags & ENDED != 0 => None,
-            _ if flags & HEARD != 0 => Some(0),
-            _ => (silence > period).then_some(COURTESY),
+        let next = |flags: u8| {
+            if flags & ENDED != 0 {
+                None
+            } else if flags & HEARD != 0 {
+                Some(0)
+            } else {
+                (silence > period).then_some(COURTESY)
+            }
         };
         let (Ok(before) | Err(before)) = self.flags.fetch_update(SeqCst, SeqCst, next);
         let was_heard = before & HEARD != 0;

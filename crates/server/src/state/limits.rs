@@ -58,7 +58,10 @@ impl Limit {
 
     /// Checks that there is room for one more.
     pub(crate) fn check(self, used: usize) -> Result<(), Self> {
-        (used < self.max).then_some(()).ok_or(self)
+        if used >= self.max {
+            return Err(self);
+        }
+        Ok(())
     }
 }
 

@@ -54,7 +54,8 @@ impl State {
         if locks.is_empty() {
             self.check_descriptor_share(&owner.client)?;
         }
-        let (recovery, level) = (&self.recovery, ReclaimLevel::MAY_HAVE_LOCKS);
+        let recovery = &self.recovery;
+        let level = ReclaimLevel::MAY_HAVE_LOCKS;
         if request.is_reclaim {
             recovery
                 .check_reclaim(&owner.client, at.file, level)

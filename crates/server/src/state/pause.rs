@@ -37,11 +37,12 @@ impl Pauses {
     /// host would keep its dead clients alive.
     pub(super) fn longer_than(&self, time: Duration, now: Instant) -> HashSet<IpAddr> {
         let table = self.0.lock();
-        let long = table
+        table
             .began
             .values()
-            .filter(|(_, began)| *began + time <= now);
-        long.map(|&(host, _)| host).collect()
+            .filter(|(_, began)| *began + time <= now)
+            .map(|&(host, _)| host)
+            .collect()
     }
 }
 

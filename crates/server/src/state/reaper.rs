@@ -16,7 +16,7 @@ use super::lease::Swept;
 use super::locks::LockEvent;
 use super::stateids::Recall;
 use super::task::Task;
-use super::{Client, State};
+use super::{Client, LockOwner, State};
 
 impl State {
     /// Runs for as long as the server does.
@@ -68,7 +68,7 @@ impl State {
             Task::Lock(LockEvent::LocalOpen(file)) => self.yield_to_opener(file).await,
             Task::Lock(LockEvent::NotifyWaiter(waiter, delay)) => {
                 sleep(delay).await;
-                let (client, name) = (&waiter.owner.client, &waiter.owner.name);
+                let LockOwner { client, name } = &waiter.owner;
                 client.protocol.notify_lock(client, name, waiter.file).await;
             }
             Task::BeginCourtesy(client) => self.begin_courtesy(&client).await,
@@ -79,18 +79,19 @@ impl State {
 
     /// Tries until the client agrees or the delegation is gone.
     async fn deliver(&self, recall: Recall) {
-        let (client, stateid) = (&*recall.client, recall.stateid);
+        let client = &*recall.client;
+        let stateid = recall.stateid;
         let is_held =
             || !client.lease.has_ended() && self.stateids().test(client.id, stateid).is_ok();
         let protocol = &client.protocol;
-        let mut pause = RETRY_FIRST;
+        let mut backoff = RETRY_FIRST;
         while is_held() {
             let sent = protocol.recall(client, stateid, recall.handle, &is_held);
             if sent.await {
                 return;
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(tick(self.lease));
+            sleep(backoff).await;
+            backoff = (backoff * 2).min(tick(self.lease));
         }
     }
 

@@ -41,10 +41,8 @@ impl Fixture {
 
     /// Delegates a new file to `client`, and recalls it.
     async fn recall_from(&self, client: &Arc<Client>, request: &RequestContext<'_>) -> Stateid {
-        let (state, file) = (
-            &self.state,
-            request.make(&client.id.to_string(), 0o644).await,
-        );
+        let state = &self.state;
+        let file = request.make(&client.id.to_string(), 0o644).await;
         let opening = Opening {
             client,
             owner: b"",
@@ -71,7 +69,8 @@ impl Fixture {
 #[test]
 fn a_lease_stands_still_while_the_calls_of_its_host_are_not_read() {
     let mut it = Fixture::new();
-    let (paused, other) = (it.join(1, HOST), it.join(2, [192, 0, 2, 2]));
+    let paused = it.join(1, HOST);
+    let other = it.join(2, [192, 0, 2, 2]);
     it.pass(LEASE / 2);
     let pause = it.pause();
     it.pass(LEASE * 3);
@@ -85,8 +84,10 @@ fn a_lease_stands_still_while_the_calls_of_its_host_are_not_read() {
 
 #[tokio::test]
 async fn the_time_to_return_a_delegation_stands_still_while_the_calls_of_its_host_are_not_read() {
-    let (mut it, bench) = (Fixture::new(), Bench::new(MemoryFs::new()));
-    let (paused, other) = (it.join(1, HOST), it.join(2, [192, 0, 2, 2]));
+    let mut it = Fixture::new();
+    let bench = Bench::new(MemoryFs::new());
+    let paused = it.join(1, HOST);
+    let other = it.join(2, [192, 0, 2, 2]);
     let delegation = it.recall_from(&paused, &bench.request(0)).await;
     it.recall_from(&other, &bench.request(0)).await;
     it.pass(LEASE / 2);
@@ -130,7 +131,8 @@ fn the_longest_silent_courtesy_client_is_evicted_first() {
 #[test]
 fn a_client_that_holds_nothing_comes_and_goes_although_the_state_directory_has_stalled() {
     let it = Fixture::new();
-    let (client, recovery) = (it.join(1, HOST), &it.state.recovery);
+    let client = it.join(1, HOST);
+    let recovery = &it.state.recovery;
     let _stall = recovery.stall();
     let complete = || recovery.complete(&client).now_or_never();
     assert_eq!(complete(), Some(Ok(())));
@@ -142,7 +144,8 @@ fn a_client_that_holds_nothing_comes_and_goes_although_the_state_directory_has_s
 #[tokio::test]
 async fn a_client_that_has_had_a_record_ends_only_once_the_state_directory_answers() {
     let it = Fixture::new();
-    let (client, recovery) = (it.join(1, HOST), &it.state.recovery);
+    let client = it.join(1, HOST);
+    let recovery = &it.state.recovery;
     recovery.complete(&client).await.unwrap();
     recovery.raise(&client, ReclaimLevel::Opens).await;
     let stall = recovery.stall();

@@ -1,6 +1,6 @@
 //! The values of attributes (RFC 8881 §5).
 
-use flitfs_fs::{self as fs};
+use flitfs_fs as fs;
 use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, NfsStat, Owner, Status, Time};
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_xdr::Encode;
@@ -123,10 +123,10 @@ impl Compound<'_> {
 }
 
 pub(super) fn ensure_readable(mask: Bitmap) -> Result<(), Status> {
-    match mask.intersects(convert::WRITE_ONLY) {
-        true => Err(Status::INVAL),
-        false => Ok(()),
+    if mask.intersects(convert::WRITE_ONLY) {
+        return Err(Status::INVAL);
     }
+    Ok(())
 }
 
 fn put_usage(values: &mut Attributes, usage: fs::Usage) {

@@ -53,8 +53,10 @@ impl<'a> Compound<'a> {
 
     /// Checks that the session allows a reply that is longer by `bytes`, and can then still fail.
     pub(super) fn check_room(&self, bytes: usize) -> Reply {
-        let check = |slot: &Slot| slot.check_reply(self.bytes_taken() + bytes);
-        Ok(self.slot().map_or(Ok(()), check)?)
+        if let Ok(slot) = self.slot() {
+            slot.check_reply(self.bytes_taken() + bytes)?;
+        }
+        Ok(())
     }
 
     /// How many more bytes of results the running operation may have.

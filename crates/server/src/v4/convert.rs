@@ -16,9 +16,10 @@ pub(super) fn name(name: &[u8]) -> Result<&[u8], Status> {
 
 /// Checks the name of a client, an open owner or a lock owner.
 pub(super) fn owner_name(name: &[u8]) -> Result<&[u8], Status> {
-    (name.len() <= OPAQUE_BYTES_MAX)
-        .then_some(name)
-        .ok_or(Status::BADXDR)
+    if name.len() > OPAQUE_BYTES_MAX {
+        return Err(Status::BADXDR);
+    }
+    Ok(name)
 }
 
 /// RFC 8881 §18.22.3.
@@ -92,18 +93,20 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
 
 /// Those of the first attributes `asked` that the new `file` was given.
 pub(super) fn applied(asked: &v4::Attributes, file: &fs::Attributes) -> Bitmap {
-    let unless = |is_applied: bool, bit| if is_applied { Bitmap::EMPTY } else { bit };
-    asked.mask()
-        - unless(
-            file.file_type != fs::FileType::Symlink,
-            Bitmap::MODE | Bitmap::MODE_UMASK,
-        )
-        - unless(asked.size == Some(file.size), Bitmap::SIZE)
-        - unless(asked.owner == Some(Owner::Id(file.uid)), Bitmap::OWNER)
-        - unless(
-            asked.owner_group == Some(Owner::Id(file.gid)),
-            Bitmap::OWNER_GROUP,
-        )
+    let mut applied = asked.mask();
+    if file.file_type == fs::FileType::Symlink {
+        applied = applied - (Bitmap::MODE | Bitmap::MODE_UMASK);
+    }
+    if asked.size != Some(file.size) {
+        applied = applied - Bitmap::SIZE;
+    }
+    if asked.owner != Some(Owner::Id(file.uid)) {
+        applied = applied - Bitmap::OWNER;
+    }
+    if asked.owner_group != Some(Owner::Id(file.gid)) {
+        applied = applied - Bitmap::OWNER_GROUP;
+    }
+    applied
 }
 
 /// What an exclusive create can set. The times hold its verifier.

@@ -50,7 +50,8 @@ impl Compound<'_> {
         file: &Object,
         grant: Grant,
     ) -> Result<Stateid, WhyNoDelegation> {
-        let (state, client) = (self.state(), opening.client);
+        let state = self.state();
+        let client = opening.client;
         if !self.v4.sessions.has_backchannel(client) {
             return Err(UNAVAILABLE);
         }

@@ -138,7 +138,8 @@ mod tests {
 
     /// PUTFH, a WRITE of 4 KiB, another export's PUTFH and a READ of 8 KiB, of which `count` run.
     fn compound(count: u32) -> Bytes {
-        let (stateid, offset) = (v4::Stateid::ANONYMOUS, 0);
+        let stateid = v4::Stateid::ANONYMOUS;
+        let offset = 0;
         let mut call: Message = v4::Compound {
             tag: b"",
             minor_version: 2,

@@ -60,15 +60,18 @@ impl<'a> Compound<'a> {
     }
 
     pub(super) async fn link(&mut self, Link(name): Link<'_>) -> Reply<ChangeInfo> {
-        let (file, dir) = (self.saved()?.id, self.current()?.id);
-        let (file, name) = (self.resolve(file).await?, convert::name(name)?);
+        let file = self.saved()?.id;
+        let dir = self.current()?.id;
+        let file = self.resolve(file).await?;
+        let name = convert::name(name)?;
         let dir = self.begin_change(dir).await?;
         self.request.link(&file, &dir.object, name).await?;
         Ok(self.end_change(dir).await)
     }
 
     pub(super) async fn remove(&mut self, Remove(name): Remove<'_>) -> Reply<ChangeInfo> {
-        let (dir, name) = (self.current()?.id, convert::name(name)?);
+        let dir = self.current()?.id;
+        let name = convert::name(name)?;
         self.check_may_unlink().await?;
         let dir = self.begin_change(dir).await?;
         match self.request.remove_file(&dir.object, name).await {
@@ -79,8 +82,10 @@ impl<'a> Compound<'a> {
     }
 
     pub(super) async fn rename(&mut self, call: Rename<'_>) -> Reply<RenameOk> {
-        let (from_id, to_id) = (self.saved()?.id, self.current()?.id);
-        let (old, new) = (convert::name(call.from)?, convert::name(call.to)?);
+        let from_id = self.saved()?.id;
+        let to_id = self.current()?.id;
+        let old = convert::name(call.from)?;
+        let new = convert::name(call.to)?;
         self.check_may_unlink().await?;
         let from = self.begin_change(from_id).await?;
         let to = if from_id == to_id {

@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use flitfs_fs::{Error, FileType};
 use flitfs_nfs::v4::{Commit, Read, ReadOk, Status, Verifier, Write, WriteOk};
-
 use flitfs_xdr::Bulk;
 
 use super::{Compound, Reply};
@@ -65,7 +64,9 @@ impl Compound<'_> {
     /// Commits the whole file, whatever the range.
     pub(super) async fn commit(&mut self, call: Commit) -> Reply<Verifier> {
         let file = self.written_file().await?;
-        (call.offset.checked_add(call.count.into())).ok_or(Status::INVAL)?;
+        if call.offset.checked_add(call.count.into()).is_none() {
+            return Err(Status::INVAL.into());
+        }
         Ok(self.request.commit(&file).await?)
     }
 }

@@ -44,12 +44,8 @@ impl Compound<'_> {
     pub(super) async fn lookup(&mut self, Lookup(name): Lookup<'_>) -> Reply {
         let dir = self.object().await?;
         ensure_no_symlink(&dir.attributes)?;
-        self.current = Some(
-            self.request
-                .lookup(&dir, convert::name(name)?)
-                .await?
-                .into(),
-        );
+        let entry = self.request.lookup(&dir, convert::name(name)?).await?;
+        self.current = Some(entry.into());
         Ok(())
     }
 
@@ -93,10 +89,11 @@ impl Compound<'_> {
     }
 
     async fn parent(&self, dir: &Object) -> Reply<Entry> {
-        match self.request.lookup(dir, b"..").await? {
-            parent if parent.id == dir.id => Err(Status::NOENT.into()),
-            parent => Ok(parent),
+        let parent = self.request.lookup(dir, b"..").await?;
+        if parent.id == dir.id {
+            return Err(Status::NOENT.into());
         }
+        Ok(parent)
     }
 }
 

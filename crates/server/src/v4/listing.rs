@@ -19,7 +19,8 @@ impl Compound<'_> {
     pub(super) async fn read_dir(&mut self, call: ReadDir) -> Reply<Message> {
         let dir = self.object().await?;
         attributes::ensure_readable(call.attributes & self.supported_attributes())?;
-        let (mut after, mask) = (Cookie(call.cookie), call.attributes);
+        let mut after = Cookie(call.cookie);
+        let mask = call.attributes;
         if after != Cookie::START && after.0 < Cookie::MIN.0 {
             return Err(Status::BAD_COOKIE.into());
         }
@@ -30,7 +31,8 @@ impl Compound<'_> {
         let start = page.put(&VERIFIER).len();
         let room = bytes_max.saturating_sub(start + END_BYTES);
         let entry_bytes = ENTRY_BYTES + self.described_bytes(&dir.id, &dir.attributes, mask);
-        let (mut is_full, mut eof) = (false, false);
+        let mut is_full = false;
+        let mut eof = false;
         let mut mounts_deadline = None;
         // A page may not be empty, and all that was listed may have been removed since.
         while page.len() == start && !is_full && !eof {
@@ -39,8 +41,11 @@ impl Compound<'_> {
             for entry in listing.iter() {
                 let before = page.position();
                 // A mount may hang. The client can do without its attributes if it takes an error.
-                let deadline = (entry.is_mount_point && mask.contains(Bitmap::RDATTR_ERROR))
-                    .then(|| *mounts_deadline.get_or_insert(Instant::now() + MOUNTS_WAIT_MAX));
+                let deadline = if entry.is_mount_point && mask.contains(Bitmap::RDATTR_ERROR) {
+                    Some(*mounts_deadline.get_or_insert(Instant::now() + MOUNTS_WAIT_MAX))
+                } else {
+                    None
+                };
                 self.put_entry(&mut page, &dir, entry, mask, deadline)
                     .await?;
                 is_full = page.len() + END_BYTES > bytes_max;
@@ -53,10 +58,10 @@ impl Compound<'_> {
             eof = !is_full && !listing.is_full();
         }
         if page.len() == start && (!eof || start + END_BYTES > bytes_max) {
-            return Err(match bytes_max < bytes_asked {
-                true => Status::REP_TOO_BIG.into(),
-                false => Status::TOOSMALL.into(),
-            });
+            if bytes_max < bytes_asked {
+                return Err(Status::REP_TOO_BIG.into());
+            }
+            return Err(Status::TOOSMALL.into());
         }
         page.put(&false).put(&eof);
         Ok(page)

@@ -11,7 +11,8 @@ use crate::state::{Conflict, Grant, Io, LockOwner, LockRequest, ReclaimLevel, St
 
 impl Compound<'_> {
     pub(super) async fn lock(&mut self, call: Lock<'_>) -> Reply<Stateid> {
-        let (state, client) = (self.state(), self.client()?);
+        let state = self.state();
+        let client = self.client()?;
         let wanted = wanted(call.kind, call.range)?;
         let (stateid, new_owner) = match call.locker {
             Locker::Existing { stateid, .. } => (stateid, None),
@@ -50,7 +51,8 @@ impl Compound<'_> {
     }
 
     pub(super) async fn lock_test(&mut self, call: LockTest<'_>) -> Reply {
-        let (state, file) = (self.state(), self.regular(self.current()?.id).await?);
+        let state = self.state();
+        let file = self.regular(self.current()?.id).await?;
         let wanted = wanted(call.kind, call.range)?;
         state
             .recovery
@@ -64,7 +66,8 @@ impl Compound<'_> {
     }
 
     pub(super) async fn unlock(&mut self, call: Unlock) -> Reply<Stateid> {
-        let (at, range) = (self.stateid_lookup(call.stateid)?, range(call.range)?);
+        let at = self.stateid_lookup(call.stateid)?;
+        let range = range(call.range)?;
         let stateid = self.state().unlock(self.client()?, at, range).await?;
         self.announce(stateid)
     }
@@ -85,13 +88,14 @@ impl Compound<'_> {
             write,
             execute: false,
         };
-        let (state, client) = (self.state(), self.client()?);
+        let state = self.state();
+        let client = self.client()?;
         let file = self.resolve_grant(&grant).await?;
         let opened = state.open_file(self.request, client, &file, access, true);
         Ok(opened.await?)
     }
 
-    fn denied(&self, Conflict(lock, owner): Conflict) -> Failure {
+    fn denied(&self, Conflict { lock, owner }: Conflict) -> Failure {
         let ByteRange { first, last } = lock.range;
         let length = match last {
             u64::MAX => u64::MAX,

@@ -39,17 +39,17 @@ impl Compound<'_> {
     }
 
     pub(super) async fn verify(&mut self, Verify(expected): Verify<'_>) -> Reply {
-        match self.has(&expected).await? {
-            true => Ok(()),
-            false => Err(Status::NOT_SAME.into()),
+        if !self.has(&expected).await? {
+            return Err(Status::NOT_SAME.into());
         }
+        Ok(())
     }
 
     pub(super) async fn nverify(&mut self, NVerify(expected): NVerify<'_>) -> Reply {
-        match self.has(&expected).await? {
-            true => Err(Status::SAME.into()),
-            false => Ok(()),
+        if self.has(&expected).await? {
+            return Err(Status::SAME.into());
         }
+        Ok(())
     }
 
     async fn has(&mut self, expected: &Attributes<'_>) -> Reply<bool> {
@@ -62,8 +62,11 @@ impl Compound<'_> {
     }
 
     pub(super) fn ensure_supported(&self, given: &Attributes) -> Result<(), Status> {
-        let is_supported = (self.supported_attributes()).contains(given.mask() | given.unread);
-        is_supported.then_some(()).ok_or(Status::ATTRNOTSUPP)
+        let mask = given.mask() | given.unread;
+        if !self.supported_attributes().contains(mask) {
+            return Err(Status::ATTRNOTSUPP);
+        }
+        Ok(())
     }
 
     pub(super) async fn access(&mut self, Access(asked): Access) -> Reply<AccessOk> {
@@ -78,8 +81,12 @@ impl Compound<'_> {
         if self.minor_version >= 2 && asked & (XATTR_READING | Access::XATTR_WRITE) != 0 {
             let may = self.request.xattr_access(&object).await?;
             supported |= XATTR_READING | Access::XATTR_WRITE;
-            access |= if may.read { XATTR_READING } else { 0 };
-            access |= if may.write { Access::XATTR_WRITE } else { 0 };
+            if may.read {
+                access |= XATTR_READING;
+            }
+            if may.write {
+                access |= Access::XATTR_WRITE;
+            }
         }
         self.current_mut()?.attributes = Some(object.attributes);
         Ok(AccessOk {

@@ -154,7 +154,8 @@ impl Compound<'_> {
         let (Claim::Null(name) | Claim::DelegateCurrent(_, name)) = call.claim else {
             return Ok(Found::existing(place, 0));
         };
-        let (name, none) = (convert::name(name)?, Attributes::default());
+        let name = convert::name(name)?;
+        let none = Attributes::default();
         let (new, asked) = match &call.create {
             None => return self.find_existing(place, name).await,
             Some(CreateHow::Unchecked(asked)) => {
@@ -213,7 +214,8 @@ impl Compound<'_> {
         let change = self.begin_change(dir).await?;
         let dir = &change.object;
         filehandle::ensure_no_symlink(&dir.attributes)?;
-        let (state, client) = (self.state(), self.client()?);
+        let state = self.state();
+        let client = self.client()?;
         state.prepare_open(self.request, client, dir).await?;
         let entry = self.make(dir, name, new, asked).await?;
         Ok(Found {
@@ -263,7 +265,9 @@ impl Compound<'_> {
         file: &Object,
         is_new: bool,
     ) -> Reply<Grant> {
-        let (state, client, access) = (self.state(), opening.client, opening.share.access());
+        let state = self.state();
+        let client = opening.client;
+        let access = opening.share.access();
         let was_open = match *claim {
             Claim::Previous(_) => true,
             Claim::DelegateCurrent(stateid, _) | Claim::DelegateCurrentFh(stateid) => {
@@ -348,7 +352,8 @@ impl Found {
 
     fn truncated_if(mut self, must_truncate: bool) -> Self {
         if must_truncate {
-            (self.must_truncate, self.set) = (true, Bitmap::SIZE);
+            self.must_truncate = true;
+            self.set = Bitmap::SIZE;
         }
         self
     }

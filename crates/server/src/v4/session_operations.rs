@@ -14,7 +14,8 @@ use crate::state::{Name, ServerOwner, principal};
 
 impl<'a> Compound<'a> {
     pub(super) fn sequence(&mut self, call: Sequence) -> Reply<SequenceOk> {
-        let (sessions, host) = (&self.v4.sessions, self.request.client());
+        let sessions = &self.v4.sessions;
+        let host = self.request.client();
         let (sequenced, results) = sessions.sequence(&call, self.call, host, self.count)?;
         self.sequenced = Some(sequenced);
         Ok(results)
@@ -29,8 +30,11 @@ impl<'a> Compound<'a> {
             owner: owner_name(call.owner)?.into(),
             principal: principal(self.call.credential),
         };
-        let fencing = ExchangeId::SUPP_FENCE_OPS * u32::from(self.minor_version >= 2);
-        if call.flags & !(EXCHANGE_FLAGS | fencing) != 0 {
+        let mut known_flags = EXCHANGE_FLAGS;
+        if self.minor_version >= 2 {
+            known_flags |= ExchangeId::SUPP_FENCE_OPS;
+        }
+        if call.flags & !known_flags != 0 {
             return Err(Status::INVAL.into());
         }
         match call.protection {
@@ -40,7 +44,8 @@ impl<'a> Compound<'a> {
             Protection::Ssv { .. } => return Err(Status::ENCR_ALG_UNSUPP.into()),
         }
         let holds_state = |id| state.stateids().holds_any(id);
-        let (host, now) = (self.request.client(), state.now());
+        let host = self.request.client();
+        let now = state.now();
         let exchanged = if call.flags & ExchangeId::UPD_CONFIRMED_REC_A == 0 {
             let mut clients = self.clients().write();
             clients.exchange(name, call.verifier, host, holds_state, now)?
@@ -50,11 +55,14 @@ impl<'a> Compound<'a> {
         if let Some(client) = &exchanged.displaced {
             state.end_client(client);
         }
+        let mut flags = ExchangeId::USE_NON_PNFS;
+        if exchanged.is_confirmed {
+            flags |= ExchangeId::CONFIRMED_R;
+        }
         Ok(ExchangeIdOk {
             client: exchanged.id,
             sequence: exchanged.sequence,
-            flags: ExchangeId::USE_NON_PNFS
-                | (ExchangeId::CONFIRMED_R * u32::from(exchanged.is_confirmed)),
+            flags,
             protection: GrantedProtection::None,
             owner_minor: 0,
             owner_major: match server {
@@ -71,10 +79,12 @@ impl<'a> Compound<'a> {
         if call.flags & !SESSION_FLAGS != 0 {
             return Err(Status::INVAL.into());
         }
-        let (state, principal) = (self.state(), principal(self.call.credential));
+        let state = self.state();
+        let principal = principal(self.call.credential);
         let host = self.request.client();
         let (results, replaced) = loop {
-            let (mut clients, now) = (self.clients().write(), state.now());
+            let mut clients = self.clients().write();
+            let now = state.now();
             let created = clients.create_session(&call, principal, self.minor_version, now);
             if let Ok((results, _)) = &created
                 && let Ok(session) = clients.session(&results.session)
@@ -128,7 +138,7 @@ impl<'a> Compound<'a> {
     /// §18.33.
     pub(super) fn backchannel_ctl(&mut self, call: BackchannelCtl) -> Reply {
         // There are no RPCSEC_GSS contexts for a handle to name.
-        let is_gss = |it: &CallbackSecurity| matches!(it, CallbackSecurity::Gss { .. });
+        let is_gss = |flavor: &CallbackSecurity| matches!(flavor, CallbackSecurity::Gss { .. });
         if call.security.iter().any(is_gss) {
             return Err(Status::NOENT.into());
         }

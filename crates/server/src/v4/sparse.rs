@@ -1,6 +1,6 @@
 //! What NFSv4.2 adds for a file's contents: holes, reservations and copies (RFC 7862 §4, §6, §7).
 
-use flitfs_fs::{self as fs};
+use flitfs_fs as fs;
 use flitfs_nfs::v4::{
     Allocate, CloneRange, Content, CopyOk, CopyRange, CopyRequirements, Deallocate, ReadPlus,
     ReadPlusOk, Seek, SeekOk, Segment, Stability, Stateid, Status, Transfer,
@@ -33,7 +33,8 @@ impl<'a> Compound<'a> {
                 .await?;
             length = (data.unwrap_or(size).min(size) - call.offset).min(call.count.into());
         }
-        let (offset, count) = (call.offset + length, call.count - length as u32);
+        let offset = call.offset + length;
+        let count = call.count - length as u32;
         let (data, eof) = self.read_data(&file, offset, count).await?;
         let hole = (length > 0).then_some(Segment::Hole {
             offset: call.offset,
@@ -56,7 +57,8 @@ impl<'a> Compound<'a> {
             Content::Data => fs::Seek::Data,
             Content::Hole => fs::Seek::Hole,
         };
-        let offset = (self.request.seek(&file, call.offset, what).await?).ok_or(Status::NXIO)?;
+        let found = self.request.seek(&file, call.offset, what).await?;
+        let offset = found.ok_or(Status::NXIO)?;
         let eof = offset >= file.attributes.size;
         Ok(SeekOk { eof, offset })
     }
@@ -84,7 +86,8 @@ impl<'a> Compound<'a> {
         }
         let range = call.transfer;
         let (_change, [from, to]) = self.transfer(range).await?;
-        let (from_offset, to_offset) = (range.source_offset, range.destination_offset);
+        let from_offset = range.source_offset;
+        let to_offset = range.destination_offset;
         let copied = self
             .request
             .copy(&from, from_offset, &to, to_offset, range.count)
@@ -104,7 +107,8 @@ impl<'a> Compound<'a> {
 
     pub(super) async fn clone_range(&mut self, CloneRange(range): CloneRange) -> Reply {
         let (_change, [from, to]) = self.transfer(range).await?;
-        let (from_offset, to_offset) = (range.source_offset, range.destination_offset);
+        let from_offset = range.source_offset;
+        let to_offset = range.destination_offset;
         Ok(self
             .request
             .clone_range(&from, from_offset, &to, to_offset, range.count)
@@ -113,7 +117,8 @@ impl<'a> Compound<'a> {
 
     /// Resolves the saved file for reading, and the current one for writing.
     async fn transfer(&self, range: Transfer) -> Reply<(Change<'a>, [Object; 2])> {
-        let (from, to) = (self.saved()?, self.current()?);
+        let from = self.saved()?;
+        let to = self.current()?;
         let from = self
             .regular_file(from, range.source_stateid, Io::Read)
             .await?;

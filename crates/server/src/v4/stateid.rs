@@ -32,7 +32,7 @@ impl Compound<'_> {
         io: Io,
     ) -> Reply<Object> {
         if matches!(stateid, Stateid::ANONYMOUS | Stateid::READ_BYPASS) {
-            let bypasses = (stateid, io) == (Stateid::READ_BYPASS, Io::Read);
+            let bypasses = stateid == Stateid::READ_BYPASS && io == Io::Read;
             return Box::pin(self.unopened_file(place.id, io, bypasses)).await;
         }
         let at = self.stateid_lookup_at(place, stateid)?;
@@ -51,14 +51,16 @@ impl Compound<'_> {
         if error != state::Error::Locked {
             return Err(error.into());
         }
-        let (state, client) = (self.state(), self.client()?);
+        let state = self.state();
+        let client = self.client()?;
         state.evict_sharers(client, at.file, io.share()).await?;
         Ok(state.stateids().grant(at, io)?)
     }
 
     /// Resolves a file for I/O that no open covers.
     async fn unopened_file(&self, id: FileId, io: Io, bypasses_shares: bool) -> Reply<Object> {
-        let (state, file) = (self.state(), self.regular(id).await?);
+        let state = self.state();
+        let file = self.regular(id).await?;
         if !bypasses_shares {
             state.recovery.make_way_for(io.yields_to()).await?;
             if state.stateids().check_unopened(&id, io).is_err() {
@@ -71,7 +73,8 @@ impl Compound<'_> {
 
     /// Resolves the current file for COMMIT, which has no stateid to show that it is open.
     pub(super) async fn written_file(&self) -> Reply<Object> {
-        let (client, id) = (self.client()?.id, self.current()?.id);
+        let client = self.client()?.id;
+        let id = self.current()?.id;
         let user = self.request.uid(&id);
         let grant = self.state().stateids().writer(client, &id, user);
         match grant {

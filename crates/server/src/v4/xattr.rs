@@ -38,12 +38,15 @@ impl Compound<'_> {
     /// A cookie counts the names before it, in sorted order.
     pub(super) async fn list_xattrs(&mut self, call: ListXattrs) -> Reply<Message> {
         let all = self.request.xattr_names(&self.object().await?).await?;
-        let rest = (usize::try_from(call.cookie).ok())
+        let rest = usize::try_from(call.cookie)
+            .ok()
             .and_then(|start| all.get(start..))
             .ok_or(Status::BAD_COOKIE)?;
         let bytes_max = (call.maxcount as usize).min(self.room());
         let mut bytes = EMPTY_LIST_BYTES;
-        let names: Vec<_> = (rest.iter().map(Vec::as_slice))
+        let names: Vec<_> = rest
+            .iter()
+            .map(Vec::as_slice)
             .take_while(|name| {
                 bytes += 4 + padded(name.len());
                 bytes <= bytes_max

@@ -68,7 +68,11 @@ pub(crate) struct LockRequest<'a> {
 }
 
 /// A lock that is in the way, and its owner unless that is a local process.
-pub(crate) struct Conflict(pub(crate) Lock, pub(crate) Option<LockOwner>);
+pub(crate) struct Conflict {
+    pub(crate) lock: Lock,
+    /// `None` if a local process holds the lock.
+    pub(crate) owner: Option<LockOwner>,
+}
 
 impl Locks {
     /// `on_event` may be called with a file's mutex held, so it must not block.

@@ -72,7 +72,8 @@ mod tests {
     fn ranges_agree_with_a_byte_by_byte_model_at_both_ends_of_a_file() {
         let mut rng = fastrand::Rng::with_seed(4);
         for base in [0, u64::MAX - 15] {
-            let (mut ranges, mut model) = (Ranges::default(), [None; 16]);
+            let mut ranges = Ranges::default();
+            let mut model = [None; 16];
             for _ in 0..2000 {
                 let first = rng.usize(..16);
                 let last = rng.usize(first..16);
@@ -88,7 +89,8 @@ mod tests {
                     assert_eq!(ranges.conflict(Lock { range, kind }).is_some(), collides);
                     ranges.set(Lock { range, kind });
                 } else {
-                    let (before, splits) = (ranges.len(), ranges.would_split(range));
+                    let before = ranges.len();
+                    let splits = ranges.would_split(range);
                     ranges.clear(range);
                     assert_eq!(ranges.len() > before, splits);
                 }

@@ -83,7 +83,7 @@ impl<'a> FileLocks<'a> {
         }
         let own = self.has_lock(owner).then_some(&self.table.holder);
         let local = request_context.test_lock(file, own, wanted).await?;
-        Ok(local.map(|lock| Conflict(lock, None)))
+        Ok(local.map(|lock| Conflict { lock, owner: None }))
     }
 
     /// Takes a lock, or returns what is in the way.
@@ -99,13 +99,11 @@ impl<'a> FileLocks<'a> {
             Some(conflict) => Some(conflict),
             None => self.take(owner, request).await?,
         };
-        if let Some(conflict) = conflict.as_ref().filter(|_| request.waits) {
-            self.wait(
-                owner,
-                request.request_context.handle(&self.user.id),
-                wanted,
-                conflict,
-            );
+        if let Some(conflict) = &conflict
+            && request.waits
+        {
+            let file = request.request_context.handle(&self.user.id);
+            self.wait(owner, file, wanted, conflict);
         }
         Ok(conflict)
     }
@@ -201,12 +199,13 @@ impl<'a> FileLocks<'a> {
             Ok(None) => self.change(owner, |ranges| ranges.set(wanted)).await,
             _ => self.close_if_empty().await,
         }
-        Ok(local?.map(|lock| Conflict(lock, None)))
+        Ok(local?.map(|lock| Conflict { lock, owner: None }))
     }
 
     /// Past the limits an owner is not told, and falls back on polling.
     fn wait(&mut self, owner: &LockOwner, file: Handle, wanted: Lock, conflict: &Conflict) {
-        let (locks, waiters) = (self.user.locks, &mut self.table.waiters);
+        let locks = self.user.locks;
+        let waiters = &mut self.table.waiters;
         if waiters.len() == FILE_WAITERS_MAX {
             waiters.pop_front();
         }
@@ -219,9 +218,10 @@ impl<'a> FileLocks<'a> {
             wanted,
             _permit: permit,
         };
-        match conflict {
-            Conflict(_, Some(_)) => waiters.push_back(waiter),
-            Conflict(_, None) => locks.post(LockEvent::NotifyWaiter(waiter, LOCAL_RETRY)),
+        if conflict.owner.is_some() {
+            waiters.push_back(waiter);
+        } else {
+            locks.post(LockEvent::NotifyWaiter(waiter, LOCAL_RETRY));
         }
     }
 
@@ -247,7 +247,8 @@ impl<'a> FileLocks<'a> {
 
     /// Changes what `owner` has, and all that depends on that.
     async fn change(&mut self, owner: &LockOwner, change: impl FnOnce(&mut Ranges)) {
-        let (client, file) = (&owner.client.locks, self.user.id);
+        let client = &owner.client.locks;
+        let file = self.user.id;
         let held = self.table.held.entry(key(owner)).or_insert_with(|| {
             client.add_owner(file);
             Held {
@@ -258,6 +259,7 @@ impl<'a> FileLocks<'a> {
         let before = held.ranges.len();
         change(&mut held.ranges);
         let after = held.ranges.len();
+        // The addition wraps, so it subtracts if there are fewer ranges than before.
         for ranges in [&self.user.locks.ranges, &client.ranges] {
             ranges.fetch_add(after.wrapping_sub(before), Relaxed);
         }
@@ -292,10 +294,10 @@ impl Table {
     fn conflict(&self, owner: &LockOwner, wanted: Lock) -> Option<Conflict> {
         let mut others = self.held.values().filter(|held| held.owner != *owner);
         others.find_map(|it| {
-            Some(Conflict(
-                it.ranges.conflict(wanted)?,
-                Some(it.owner.clone()),
-            ))
+            Some(Conflict {
+                lock: it.ranges.conflict(wanted)?,
+                owner: Some(it.owner.clone()),
+            })
         })
     }
 

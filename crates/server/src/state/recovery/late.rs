@@ -70,7 +70,8 @@ mod tests {
 
     #[test]
     fn a_lock_that_finds_no_room_collides_with_the_locks_of_every_file() {
-        let (mut conflicts, lock) = (Conflicts::default(), ReclaimLevel::Delegations);
+        let mut conflicts = Conflicts::default();
+        let lock = ReclaimLevel::Delegations;
         let untouched = u64::MAX.into();
         for file in 0..=FILES_MAX as u64 {
             assert!(!conflicts.collides(&untouched, lock));

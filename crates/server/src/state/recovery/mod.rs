@@ -77,8 +77,10 @@ impl Recovery {
 
     /// A client may take new state only once it has finished reclaiming (§18.51.3).
     pub(crate) fn check_complete(&self, client: &Client) -> Result {
-        let is_complete = client.recovery.is_complete();
-        is_complete.then_some(()).ok_or(Error::Grace)
+        if !client.recovery.is_complete() {
+            return Err(Error::Grace);
+        }
+        Ok(())
     }
 
     /// Checks that `client` may reclaim something of this level on `file`. A reclaim may wait for
@@ -117,7 +119,8 @@ impl Recovery {
             self.raise(client, held(&self.stateids, client)).await;
             return Ok(());
         }
-        let (client, stateids) = (client.clone(), self.stateids.clone());
+        let client = client.clone();
+        let stateids = self.stateids.clone();
         self.run(move |records| records.complete(&client, || held(&stateids, &client)))
             .await
     }
@@ -138,7 +141,8 @@ impl Recovery {
 
     /// Makes the record of `client` say just what it holds.
     pub(super) fn settle(&self, client: &Arc<Client>) -> Job<()> {
-        let (client, stateids) = (client.clone(), self.stateids.clone());
+        let client = client.clone();
+        let stateids = self.stateids.clone();
         self.run(move |records| records.settle(&client, || held(&stateids, &client)))
     }
 

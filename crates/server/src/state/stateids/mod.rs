@@ -201,9 +201,14 @@ impl StateidTable {
         if !stateid.other.starts_with(&self.boot) || entry.client.id != client {
             return Err(Error::BadStateid);
         }
+        if matches!(entry.kind, Kind::Revoked) {
+            return Err(Error::Revoked);
+        }
+        // A seqid of zero means the current one.
+        if stateid.seqid == 0 {
+            return Ok((number, entry));
+        }
         match stateid.seqid.wrapping_sub(entry.seqid).cast_signed() {
-            _ if matches!(entry.kind, Kind::Revoked) => Err(Error::Revoked),
-            _ if stateid.seqid == 0 => Ok((number, entry)),
             0 => Ok((number, entry)),
             ..0 => Err(Error::OldStateid),
             1.. => Err(Error::BadStateid),
@@ -212,9 +217,10 @@ impl StateidTable {
 
     fn find(&self, at: StateidLookup) -> Result<(Number, &Entry)> {
         let (number, entry) = self.find_anywhere(at.client, at.stateid)?;
-        (entry.file == at.file)
-            .then_some((number, entry))
-            .ok_or(Error::BadStateid)
+        if entry.file != at.file {
+            return Err(Error::BadStateid);
+        }
+        Ok((number, entry))
     }
 
     fn stateid(&self, number: Number, seqid: u32) -> Stateid {
@@ -265,13 +271,16 @@ impl StateidTable {
     }
 
     fn attach(&mut self, number: Number, entry: Entry) {
-        let (client, id) = (entry.client.id, entry.file);
+        let client = entry.client.id;
+        let id = entry.file;
         let holder = self.clients.entry(client).or_default();
         let file = self.files.entry(id).or_default();
         holder.numbers.insert(number);
         file.numbers.insert((client, number));
-        file.pins.extend(entry.pin().map(|_| number));
-        holder.pins += usize::from(entry.pin().is_some());
+        if entry.pin().is_some() {
+            file.pins.insert(number);
+            holder.pins += 1;
+        }
         match &entry.kind {
             Kind::Open(open) => {
                 holder.opens.insert((id, open.owner.clone()), number);
@@ -295,12 +304,15 @@ impl StateidTable {
 
     fn detach(&mut self, number: Number) -> Entry {
         let entry = self.entries.remove(&number).expect("it was just found");
-        let (client, id) = (entry.client.id, entry.file);
+        let client = entry.client.id;
+        let id = entry.file;
         let holder = self.clients.get_mut(&client).expect("it was attached");
         let file = self.files.get_mut(&id).expect("it was attached");
         holder.numbers.remove(&number);
         file.numbers.remove(&(client, number));
-        holder.pins -= usize::from(file.pins.remove(&number));
+        if file.pins.remove(&number) {
+            holder.pins -= 1;
+        }
         match &entry.kind {
             Kind::Open(open) => {
                 holder.opens.remove(&(id, open.owner.clone()));

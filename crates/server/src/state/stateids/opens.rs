@@ -102,9 +102,14 @@ impl StateidTable {
         let access = opening.share.access();
         self.change_open(number, |open| {
             open.share = open.share.union(opening.share);
-            let reader = access.read.then(|| open.reader.replace(grant.clone()));
-            let writer = access.write.then(|| open.writer.replace(grant.clone()));
-            [reader.flatten(), writer.flatten()]
+            let mut displaced = [None, None];
+            if access.read {
+                displaced[0] = open.reader.replace(grant.clone());
+            }
+            if access.write {
+                displaced[1] = open.writer.replace(grant.clone());
+            }
+            displaced
         })
     }
 
@@ -142,7 +147,7 @@ impl StateidTable {
         let open = match &self.find(at)?.1.kind {
             Kind::Open(open) => open,
             Kind::Locks { open, .. } => self.open_at(*open)?,
-            Kind::Delegation(it) if io == Io::Read => return Ok(it.grant.clone()),
+            Kind::Delegation(delegation) if io == Io::Read => return Ok(delegation.grant.clone()),
             Kind::Delegation(_) | Kind::Revoked => return Err(Error::OpenMode),
         };
         match (io, &open.reader, &open.writer) {
@@ -150,8 +155,10 @@ impl StateidTable {
             // A client reads in order to write part of a page, but that takes permission.
             (Io::Read, None, Some(grant)) => {
                 self.check_unopened(&at.file, io)?;
-                let (file, opener) = (grant.file.clone(), None);
-                Ok(Grant { file, opener })
+                Ok(Grant {
+                    file: grant.file.clone(),
+                    opener: None,
+                })
             }
             _ => Err(Error::OpenMode),
         }
@@ -161,7 +168,10 @@ impl StateidTable {
     pub(crate) fn check_unopened(&self, file: &FileId, io: Io) -> Result {
         let share = io.share();
         let is_allowed = self.files.get(file).is_none_or(|it| it.shares.allow(share));
-        is_allowed.then_some(()).ok_or(Error::Locked)
+        if !is_allowed {
+            return Err(Error::Locked);
+        }
+        Ok(())
     }
 
     /// The clients whose opens of `file` collide with `share`.

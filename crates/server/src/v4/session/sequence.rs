@@ -114,7 +114,10 @@ impl Slot {
 
     /// Counts the running operation as a change to `file`, until the next one or the call's end.
     pub(in crate::v4) fn begin_change(&mut self, file: Option<&FileId>) -> state::Result {
-        self.change = file.map(|it| self.client().begin_change(it)).transpose()?;
+        self.change = match file {
+            Some(file) => Some(self.client().begin_change(file)?),
+            None => None,
+        };
         Ok(())
     }
 
@@ -140,7 +143,7 @@ impl Slot {
 
     /// Ends the COMPOUND. `results` gives them in memory of their own, if they are to be kept.
     pub(in crate::v4) fn finish(mut self, results: impl FnOnce() -> Option<Message>) {
-        let kept = self.cache_this.then(results).flatten();
+        let kept = if self.cache_this { results() } else { None };
         let kept = kept.filter(|kept| kept.len() <= self.reply_bytes_max());
         self.session
             .finish(self.number, self.outline, kept.map(Box::new));

@@ -56,7 +56,8 @@ impl Slots {
         match (ahead, slot.is_running, &slot.last) {
             (1, true, _) => Err(Status::DELAY),
             (1, false, _) => {
-                (slot.is_running, slot.is_old) = (true, false);
+                slot.is_running = true;
+                slot.is_old = false;
                 self.running += 1;
                 Ok(Seen::Never)
             }
@@ -86,7 +87,9 @@ impl Slots {
 
     /// Notes that a request has come on a new connection.
     pub(super) fn age(&mut self) {
-        self.slots.iter_mut().for_each(|slot| slot.is_old = true);
+        for slot in &mut self.slots {
+            slot.is_old = true;
+        }
     }
 
     /// Whether a request is running that began before that.
@@ -126,7 +129,8 @@ mod tests {
 
     #[test]
     fn a_request_runs_once() {
-        let (mut slots, reply) = (Slots::new(2), Some(Box::new(7u32.to_message())));
+        let mut slots = Slots::new(2);
+        let reply = Some(Box::new(7u32.to_message()));
         assert_eq!(slots.begin(&request(1, 1), OUTLINE), Ok(Seen::Never));
         assert_eq!(slots.begin(&request(1, 1), OUTLINE), Err(Status::DELAY));
         slots.finish(1, OUTLINE, reply.clone());

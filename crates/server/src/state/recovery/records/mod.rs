@@ -77,12 +77,16 @@ impl Records {
         lease: Duration,
         now: Instant,
     ) -> io::Result<Self> {
-        let awaited = store.as_deref().map_or(Ok(HashMap::new()), load)?;
+        let awaited = match &store {
+            Some(store) => load(store.as_ref())?,
+            None => HashMap::new(),
+        };
         // Clients go by the lease that they were given until they hear of the restart.
         let leases = awaited.values().map(|record| record.lease);
         let grace = leases.fold(lease, Duration::max);
         if !awaited.is_empty() {
-            let (count, seconds) = (awaited.len(), grace.as_secs());
+            let count = awaited.len();
+            let seconds = grace.as_secs();
             tracing::info!("{count} NFSv4 client(s) have up to {seconds} s to reclaim their state");
         }
         let table = RecordTable {
@@ -123,7 +127,7 @@ impl Records {
         let mut table = self.table.lock();
         if self.check_way(level)? {
             let table = &mut *table;
-            for (name, record) in table.awaited.extract_if(|_, it| it.level >= level) {
+            for (name, record) in table.awaited.extract_if(|_, record| record.level >= level) {
                 self.erase(&name, Some(record));
                 if table.are_late {
                     table.unrecorded.insert(name, record);
@@ -172,8 +176,10 @@ impl Records {
         }
         if table.unrecorded.contains_key(name) {
             // Any open or I/O may have collided with a share reservation, and those are not noted.
-            let is_safe = level < ReclaimLevel::Locks;
-            return is_safe.then_some(()).ok_or(Error::ReclaimBad);
+            if level >= ReclaimLevel::Locks {
+                return Err(Error::ReclaimBad);
+            }
+            return Ok(());
         }
         // From here on others must wait for it, also after a further restart.
         let new = Record {
@@ -235,8 +241,9 @@ impl Records {
             return;
         }
         let table = &mut *self.table.lock();
-        let (started, grace) = (table.started, table.grace);
-        let periods = 1 + u32::from(self.was_reclaimed.swap(false, SeqCst));
+        let RecordTable { started, grace, .. } = *table;
+        let was_reclaimed = self.was_reclaimed.swap(false, SeqCst);
+        let periods = if was_reclaimed { 2 } else { 1 };
         self.delays.lock().forget_older(grace, now);
         if now < started + grace * periods {
             return;
@@ -276,7 +283,8 @@ impl Records {
         if client.lease.has_ended() {
             return;
         }
-        let (name, level) = (&client.name, held());
+        let name = &client.name;
+        let level = held();
         let new = (level != ReclaimLevel::Nothing).then_some(Record {
             level,
             lease: self.lease,

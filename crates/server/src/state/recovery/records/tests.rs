@@ -88,7 +88,8 @@ fn the_format_is_the_one_already_on_disk() {
 
 #[test]
 fn a_linux_clients_record_of_format_1_goes_to_the_transport_that_reclaims() {
-    let (main, rdma) = (ServerOwner::Main, ServerOwner::Rdma);
+    let main = ServerOwner::Main;
+    let rdma = ServerOwner::Rdma;
     for servers in [[main, rdma], [rdma, main]] {
         let disk = Disk::default();
         let stored = [&FORMAT_1[..20], b"\0\0\0\x0fLinux NFSv4.2 a\0"].concat();
@@ -156,7 +157,8 @@ fn grace_narrows_and_ends_as_the_known_clients_finish() {
 #[test]
 fn a_client_that_lost_its_lease_cannot_reclaim() {
     let disk = Disk::after(&[("b", ReclaimLevel::Locks)]);
-    let (records, a) = (disk.start(), client("a"));
+    let records = disk.start();
+    let a = client("a");
     take(&records, &a, ReclaimLevel::Locks);
     records.remove(&a);
     assert_eq!(reclaim(&disk.start(), "a"), Err(Error::NoGrace));
@@ -228,7 +230,8 @@ fn a_late_client_reclaims_only_what_nothing_has_collided_with() {
     use ReclaimLevel::{Locks, Opens};
     const LOCK: ReclaimLevel = ReclaimLevel::MAY_HAVE_LOCKS;
     let disk = Disk::after(&[("a", Locks)]);
-    let (records, a) = (disk.start(), client("a"));
+    let records = disk.start();
+    let a = client("a");
     delay_at(&records, LEASE * 2);
     assert_eq!(records.make_way_for(Locks), Ok(()));
     let [untouched, locked, reserved] = [0, 1, 2].map(FileId::from);
@@ -256,7 +259,8 @@ fn grace_lasts_for_the_lease_that_clients_were_given() {
 #[test]
 fn a_record_goes_once_its_client_has_held_nothing_for_a_whole_review() {
     let disk = Disk::default();
-    let (records, a) = (disk.start(), client("a"));
+    let records = disk.start();
+    let a = client("a");
     take(&records, &a, ReclaimLevel::Locks);
     assert!(!a.recovery.may_lower(ReclaimLevel::Nothing));
     assert!(a.recovery.may_lower(ReclaimLevel::Nothing));

@@ -182,7 +182,11 @@ impl Clients {
             SessionLimits::agree(minor_version, request.fore, request.back, self.slots_max())?;
         let is_first = record.created.is_none();
         self.check_joining(record)?;
-        let replaced = is_first.then(|| self.confirm(&client)).flatten();
+        let replaced = if is_first {
+            self.confirm(&client)
+        } else {
+            None
+        };
         client.lease.renew();
         let session = Arc::new(Session::new(self.new_id(), client, agreed));
         let results = CreateSessionOk {
@@ -241,9 +245,10 @@ impl Clients {
     }
 
     fn slots_max(&self) -> u32 {
-        match self.sessions.len() {
-            ..WIDE_SESSIONS_MAX => WIDE_SLOTS,
-            _ => NARROW_SLOTS,
+        if self.sessions.len() < WIDE_SESSIONS_MAX {
+            WIDE_SLOTS
+        } else {
+            NARROW_SLOTS
         }
     }
 

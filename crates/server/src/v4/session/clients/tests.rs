@@ -53,11 +53,12 @@ impl Fixture {
     }
 
     fn exchange(&mut self, owner: &str, uid: u32, run: u8) -> Result<ClientId, Status> {
-        let (name, host) = (name(owner, uid), [192, 0, 2, self.host].into());
-        Ok((self
+        let name = name(owner, uid);
+        let host = [192, 0, 2, self.host].into();
+        let exchanged = self
             .clients
-            .exchange(name, [run; 8], host, |_| false, self.now)?)
-        .id)
+            .exchange(name, [run; 8], host, |_| false, self.now)?;
+        Ok(exchanged.id)
     }
 
     fn create(&mut self, id: ClientId, sequence: u32) -> Result<CreateSessionOk, Status> {
@@ -139,7 +140,8 @@ fn create_session_runs_once_for_each_number() {
 #[test]
 fn an_unconfirmed_record_lasts_for_a_lease_and_a_removed_client_leaves_nothing() {
     let mut it = Fixture::new();
-    let (session, unconfirmed) = (it.join("a"), it.exchange("b", 0, 1).unwrap());
+    let session = it.join("a");
+    let unconfirmed = it.exchange("b", 0, 1).unwrap();
     it.now += LEASE + SECOND;
     assert_eq!(it.create(unconfirmed, 1), Err(Status::STALE_CLIENTID));
     assert!(it.create(session.client.id, 2).is_ok());
