@@ -124,7 +124,7 @@ impl State {
         loop {
             let locks = self.locks.of(file).await;
             let blockers = locks.blockers(owner, wanted);
-            let is_in_vain = blockers.iter().any(|it| !it.lease.may_be_evicted());
+            let is_in_vain = blockers.iter().any(|client| !client.lease.may_be_evicted());
             if blockers.is_empty() || is_in_vain {
                 return Ok(locks);
             }

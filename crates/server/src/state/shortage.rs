@@ -72,11 +72,12 @@ impl State {
 
     /// Opens of courtesy clients give way first, then delegations, and locks only after those.
     fn evict_for_descriptors(&self, needy: &Client) -> Result<Option<Arc<Client>>> {
-        let evicted = self.evict_first(|it| !it.locks.any() && self.descriptors_held(it) > 0);
+        let evicted =
+            self.evict_first(|client| !client.locks.any() && self.descriptors_held(client) > 0);
         if evicted.is_none() && self.recall_for_room(needy.id) {
             return Err(Error::Delegated);
         }
-        Ok(evicted.or_else(|| self.evict_first(|it| it.locks.any())))
+        Ok(evicted.or_else(|| self.evict_first(|client| client.locks.any())))
     }
 
     /// Keeps courtesy clients from using up the delegations. No lock is given up for that.
@@ -92,8 +93,8 @@ impl State {
     fn evict_first(&self, matches: impl Fn(&Client) -> bool) -> Option<Arc<Client>> {
         let clients = self.leased_clients().into_iter();
         let client = clients
-            .filter(|it| it.lease.is_expired() && matches(it))
-            .max_by_key(|it| (!it.locks.any(), it.lease.silence()))?;
+            .filter(|client| client.lease.is_expired() && matches(client))
+            .max_by_key(|client| (!client.locks.any(), client.lease.silence()))?;
         self.evict(&client, Eviction::TableFull);
         Some(client)
     }

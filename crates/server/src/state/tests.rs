@@ -68,88 +68,88 @@ impl Fixture {
 
 #[test]
 fn a_lease_stands_still_while_the_calls_of_its_host_are_not_read() {
-    let mut it = Fixture::new();
-    let paused = it.join(1, HOST);
-    let other = it.join(2, [192, 0, 2, 2]);
-    it.pass(LEASE / 2);
-    let pause = it.pause();
-    it.pass(LEASE * 3);
+    let mut fixture = Fixture::new();
+    let paused = fixture.join(1, HOST);
+    let other = fixture.join(2, [192, 0, 2, 2]);
+    fixture.pass(LEASE / 2);
+    let pause = fixture.pause();
+    fixture.pass(LEASE * 3);
     assert!(paused.lease.is_valid() && other.lease.has_ended());
     drop(pause);
-    it.pass(LEASE / 2);
+    fixture.pass(LEASE / 2);
     assert!(paused.lease.is_valid());
-    it.pass(TICK);
+    fixture.pass(TICK);
     assert!(paused.lease.has_ended());
 }
 
 #[tokio::test]
 async fn the_time_to_return_a_delegation_stands_still_while_the_calls_of_its_host_are_not_read() {
-    let mut it = Fixture::new();
+    let mut fixture = Fixture::new();
     let bench = Bench::new(MemoryFs::new());
-    let paused = it.join(1, HOST);
-    let other = it.join(2, [192, 0, 2, 2]);
-    let delegation = it.recall_from(&paused, &bench.request(0)).await;
-    it.recall_from(&other, &bench.request(0)).await;
-    it.pass(LEASE / 2);
-    let pause = it.pause();
-    it.pass(LEASE * 3);
+    let paused = fixture.join(1, HOST);
+    let other = fixture.join(2, [192, 0, 2, 2]);
+    let delegation = fixture.recall_from(&paused, &bench.request(0)).await;
+    fixture.recall_from(&other, &bench.request(0)).await;
+    fixture.pass(LEASE / 2);
+    let pause = fixture.pause();
+    fixture.pass(LEASE * 3);
     drop(pause);
-    it.pass(LEASE / 3);
-    it.state.revoke_overdue(it.now).await;
+    fixture.pass(LEASE / 3);
+    fixture.state.revoke_overdue(fixture.now).await;
     assert!(other.has_revoked() && !paused.has_revoked());
-    it.pass(LEASE / 3);
-    it.state.revoke_overdue(it.now).await;
-    let tested = it.state.stateids().test(paused.id, delegation);
+    fixture.pass(LEASE / 3);
+    fixture.state.revoke_overdue(fixture.now).await;
+    let tested = fixture.state.stateids().test(paused.id, delegation);
     assert_eq!(tested, Err(Error::Revoked));
 }
 
 #[test]
 fn short_pauses_do_not_keep_a_silent_client_alive_even_if_they_overlap() {
-    let mut it = Fixture::new();
-    let client = it.join(1, HOST);
-    let mut pause = it.pause();
+    let mut fixture = Fixture::new();
+    let client = fixture.join(1, HOST);
+    let mut pause = fixture.pause();
     for _ in 0..LEASE.as_secs() + 2 {
-        it.pass(TICK);
-        drop(std::mem::replace(&mut pause, it.pause()));
+        fixture.pass(TICK);
+        drop(std::mem::replace(&mut pause, fixture.pause()));
     }
     assert!(client.lease.has_ended());
 }
 
 #[test]
 fn the_longest_silent_courtesy_client_is_evicted_first() {
-    let it = Fixture::new();
-    let clients = [1, 2, 3].map(|id| it.join(id, HOST));
+    let fixture = Fixture::new();
+    let clients = [1, 2, 3].map(|id| fixture.join(id, HOST));
     for (client, silence) in clients.iter().zip([LEASE * 2, LEASE * 3, LEASE]) {
         client.lease.sweep(TICK, LEASE, || false);
         client.lease.sweep(silence, LEASE, || false);
     }
-    let evict = || it.state.evict_for(limits::CLIENTS, HOST.into());
+    let evict = || fixture.state.evict_for(limits::CLIENTS, HOST.into());
     let evicted = [(); 3].map(|()| evict().map(|client| client.id));
     assert_eq!(evicted, [Some(2), Some(1), None]);
 }
 
 #[test]
 fn a_client_that_holds_nothing_comes_and_goes_although_the_state_directory_has_stalled() {
-    let it = Fixture::new();
-    let client = it.join(1, HOST);
-    let recovery = &it.state.recovery;
+    let fixture = Fixture::new();
+    let client = fixture.join(1, HOST);
+    let recovery = &fixture.state.recovery;
     let _stall = recovery.stall();
     let complete = || recovery.complete(&client).now_or_never();
     assert_eq!(complete(), Some(Ok(())));
     assert_eq!(complete(), Some(Err(Error::CompleteAlready)));
-    it.state.end_client(&client);
+    fixture.state.end_client(&client);
     assert_eq!(recovery.removed(&client).now_or_never(), Some(()));
 }
 
 #[tokio::test]
 async fn a_client_that_has_had_a_record_ends_only_once_the_state_directory_answers() {
-    let it = Fixture::new();
-    let client = it.join(1, HOST);
-    let recovery = &it.state.recovery;
+    let fixture = Fixture::new();
+    let client = fixture.join(1, HOST);
+    let recovery = &fixture.state.recovery;
     recovery.complete(&client).await.unwrap();
     recovery.raise(&client, ReclaimLevel::Opens).await;
     let stall = recovery.stall();
-    it.state.end_client(&client);
+    fixture.state.end_client(&client);
     assert_eq!(recovery.removed(&client).now_or_never(), None);
     drop(stall);
     recovery.removed(&client).await;
@@ -157,9 +157,9 @@ async fn a_client_that_has_had_a_record_ends_only_once_the_state_directory_answe
 
 #[test]
 fn stopping_gives_up_on_a_stalled_state_directory() {
-    let it = Fixture::new();
-    it.join(1, HOST);
-    let _stall = it.state.recovery.stall();
-    it.state.stop(|| {});
-    assert!(!it.state.recovery.flush(Duration::ZERO));
+    let fixture = Fixture::new();
+    fixture.join(1, HOST);
+    let _stall = fixture.state.recovery.stall();
+    fixture.state.stop(|| {});
+    assert!(!fixture.state.recovery.flush(Duration::ZERO));
 }

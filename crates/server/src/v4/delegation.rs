@@ -73,7 +73,9 @@ impl Compound<'_> {
                     return false;
                 };
                 let entry = self.request.lookup(&dir, name).await.ok();
-                entry.filter(|it| it.id == file.id).map(|it| it.attributes)
+                entry
+                    .filter(|entry| entry.id == file.id)
+                    .map(|entry| entry.attributes)
             }
             _ => self.request.attributes(file).await.ok(),
         };

@@ -117,7 +117,7 @@ impl Compound<'_> {
 
     /// What the caller is told of the owner of a lock, which is `None` for a local process.
     fn shown_owner<'o>(&self, owner: Option<&'o LockOwner>) -> StateOwner<'o> {
-        let (id, name) = owner.map_or((0, &[][..]), |it| (it.client.id, &it.name));
+        let (id, name) = owner.map_or((0, &[][..]), |owner| (owner.client.id, &owner.name));
         // Another client's ID would let the caller act as that client.
         let is_own = self.client().is_ok_and(|client| client.id == id);
         let fits = name.len() + DENIED_BYTES <= self.room();

@@ -160,7 +160,9 @@ fn actual(place: Option<&Place>, stateid: Stateid) -> Result<Stateid, Status> {
     if stateid != Stateid::CURRENT {
         return Ok(stateid);
     }
-    let current = place.and_then(|it| it.stateid).ok_or(Status::BAD_STATEID)?;
+    let current = place
+        .and_then(|place| place.stateid)
+        .ok_or(Status::BAD_STATEID)?;
     Ok(Stateid {
         seqid: 0,
         ..current

@@ -94,7 +94,7 @@ impl<'a> FileLocks<'a> {
     ) -> Result<Option<Conflict>> {
         let wanted = request.wanted;
         let waiters = &mut self.table.waiters;
-        waiters.retain(|it| it.owner != *owner || it.wanted != wanted);
+        waiters.retain(|waiter| waiter.owner != *owner || waiter.wanted != wanted);
         let conflict = match self.table.conflict(owner, wanted) {
             Some(conflict) => Some(conflict),
             None => self.take(owner, request).await?,
@@ -132,10 +132,12 @@ impl<'a> FileLocks<'a> {
 
     /// Frees the locks of all the owners of `client`, and forgets those that wait.
     pub(in crate::state) async fn release_client(&mut self, client: ClientId) {
-        self.table.waiters.retain(|it| it.owner.client.id != client);
+        self.table
+            .waiters
+            .retain(|waiter| waiter.owner.client.id != client);
         let owners = self.table.held.values().map(|held| &held.owner);
         let owners: Vec<_> = owners
-            .filter(|it| it.client.id == client)
+            .filter(|owner| owner.client.id == client)
             .cloned()
             .collect();
         for owner in owners {
@@ -193,7 +195,7 @@ impl<'a> FileLocks<'a> {
         let Table { held, holder, .. } = &mut *self.table;
         // Boxed, or the compiler cannot tell that the future is `Send`.
         let held: Box<dyn Iterator<Item = Lock> + Send> =
-            Box::new(held.values().flat_map(|it| it.ranges.iter()));
+            Box::new(held.values().flat_map(|held| held.ranges.iter()));
         let local = request_context.lock(file, holder, wanted, held).await;
         match local {
             Ok(None) => self.change(owner, |ranges| ranges.set(wanted)).await,
@@ -229,7 +231,9 @@ impl<'a> FileLocks<'a> {
     fn wake(&mut self) {
         let Table { held, waiters, .. } = &mut *self.table;
         for waiter in std::mem::take(waiters) {
-            let mut valid = held.values().filter(|it| it.owner.client.lease.is_valid());
+            let mut valid = held
+                .values()
+                .filter(|held| held.owner.client.lease.is_valid());
             if valid.any(|held| held.blocks(&waiter.owner, waiter.wanted)) {
                 waiters.push_back(waiter);
             } else {
@@ -293,10 +297,10 @@ impl Table {
 
     fn conflict(&self, owner: &LockOwner, wanted: Lock) -> Option<Conflict> {
         let mut others = self.held.values().filter(|held| held.owner != *owner);
-        others.find_map(|it| {
+        others.find_map(|held| {
             Some(Conflict {
-                lock: it.ranges.conflict(wanted)?,
-                owner: Some(it.owner.clone()),
+                lock: held.ranges.conflict(wanted)?,
+                owner: Some(held.owner.clone()),
             })
         })
     }

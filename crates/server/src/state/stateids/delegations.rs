@@ -80,7 +80,10 @@ impl StateidTable {
         if is_contended || self.contention.is_recent(id, now) || self.is_being_recalled(id) {
             return Err(NoDelegation::Contention);
         }
-        let own = self.clients.get(&client.id).map_or(0, |it| it.delegations);
+        let own = self
+            .clients
+            .get(&client.id)
+            .map_or(0, |holder| holder.delegations);
         let is_full = self.is_full_of_delegations()
             || own >= CLIENT_DELEGATIONS_MAX
             || self.check_room(client).is_err();
@@ -110,8 +113,10 @@ impl StateidTable {
     /// The clients that have a delegation of `file`.
     pub(in crate::state) fn delegates(&self, file: &FileId) -> Vec<Arc<Client>> {
         let file = self.files.get(file).into_iter();
-        let numbers = file.flat_map(|it| it.delegations.values());
-        numbers.map(|it| self.entries[it].client.clone()).collect()
+        let numbers = file.flat_map(|file| file.delegations.values());
+        numbers
+            .map(|number| self.entries[number].client.clone())
+            .collect()
     }
 
     pub(in crate::state) fn has_recalled(&self, client: ClientId) -> bool {

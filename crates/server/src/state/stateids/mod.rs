@@ -138,13 +138,13 @@ impl StateidTable {
 
     /// For how many of `client`'s stateids the back end keeps a file open.
     pub(super) fn pins(&self, client: ClientId) -> usize {
-        self.clients.get(&client).map_or(0, |it| it.pins)
+        self.clients.get(&client).map_or(0, |holder| holder.pins)
     }
 
     /// The file of each of `client`'s stateids.
     pub(super) fn files_of(&self, client: ClientId) -> impl Iterator<Item = FileId> {
         let holder = self.clients.get(&client);
-        let numbers = holder.into_iter().flat_map(|it| &it.numbers);
+        let numbers = holder.into_iter().flat_map(|holder| &holder.numbers);
         numbers.map(|number| self.entries[number].file)
     }
 
@@ -153,9 +153,9 @@ impl StateidTable {
         match self.clients.get(&client) {
             None => ReclaimLevel::Nothing,
             // It may think that it holds more than it does (§8.4.3).
-            Some(it) if it.revoked > 0 => ReclaimLevel::Nothing,
-            Some(it) if it.denying_opens + it.lockers.len() > 0 => ReclaimLevel::Locks,
-            Some(it) if it.delegations > 0 => ReclaimLevel::Delegations,
+            Some(holder) if holder.revoked > 0 => ReclaimLevel::Nothing,
+            Some(holder) if holder.denying_opens + holder.lockers.len() > 0 => ReclaimLevel::Locks,
+            Some(holder) if holder.delegations > 0 => ReclaimLevel::Delegations,
             Some(_) => ReclaimLevel::Opens,
         }
     }
@@ -191,7 +191,10 @@ impl StateidTable {
     #[must_use]
     pub(super) fn remove_all(&mut self, client: ClientId, file: &FileId) -> Vec<Entry> {
         let numbers: Vec<_> = self.numbers_of(client, file).collect();
-        numbers.into_iter().map(|it| self.remove(it)).collect()
+        numbers
+            .into_iter()
+            .map(|number| self.remove(number))
+            .collect()
     }
 
     /// §8.2.4.
@@ -243,7 +246,7 @@ impl StateidTable {
             return Err(Error::Expired);
         }
         let holder = self.clients.get(&client.id);
-        limits::CLIENT_STATEIDS.check(holder.map_or(0, |it| it.numbers.len()))?;
+        limits::CLIENT_STATEIDS.check(holder.map_or(0, |holder| holder.numbers.len()))?;
         Ok(limits::STATEIDS.check(self.entries.len())?)
     }
 
@@ -262,7 +265,7 @@ impl StateidTable {
     fn remove(&mut self, number: Number) -> Entry {
         let entry = self.detach(number);
         if let Kind::Locks { open, .. } = entry.kind
-            && let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|it| &mut it.kind)
+            && let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|entry| &mut entry.kind)
         {
             open.lockers.remove(&number);
         }
@@ -347,7 +350,8 @@ impl StateidTable {
 
     fn numbers_of(&self, client: ClientId, file: &FileId) -> impl Iterator<Item = Number> {
         let file = self.files.get(file).into_iter();
-        let own = file.flat_map(move |it| it.numbers.range((client, 0)..=(client, Number::MAX)));
+        let own =
+            file.flat_map(move |file| file.numbers.range((client, 0)..=(client, Number::MAX)));
         own.map(|&(_, number)| number)
     }
 }

@@ -139,7 +139,10 @@ impl StateidTable {
     pub(in crate::state) fn close(&mut self, at: StateidLookup) -> Result<Vec<Entry>> {
         let (number, open) = self.find_open(at)?;
         let numbers: Vec<_> = open.lockers.iter().copied().chain([number]).collect();
-        Ok(numbers.into_iter().map(|it| self.remove(it)).collect())
+        Ok(numbers
+            .into_iter()
+            .map(|number| self.remove(number))
+            .collect())
     }
 
     /// The open file behind a stateid of any kind, if that allows `io` (§9.1.2).
@@ -167,7 +170,10 @@ impl StateidTable {
     /// Checks I/O that no open covers against the opens that there are.
     pub(crate) fn check_unopened(&self, file: &FileId, io: Io) -> Result {
         let share = io.share();
-        let is_allowed = self.files.get(file).is_none_or(|it| it.shares.allow(share));
+        let is_allowed = self
+            .files
+            .get(file)
+            .is_none_or(|file| file.shares.allow(share));
         if !is_allowed {
             return Err(Error::Locked);
         }
@@ -176,11 +182,15 @@ impl StateidTable {
 
     /// The clients whose opens of `file` collide with `share`.
     pub(in crate::state) fn share_blockers(&self, file: &FileId, share: Share) -> Vec<Arc<Client>> {
-        let numbers = self.files.get(file).into_iter().flat_map(|it| &it.numbers);
+        let numbers = self
+            .files
+            .get(file)
+            .into_iter()
+            .flat_map(|file| &file.numbers);
         numbers
             .filter(|(_, number)| {
                 self.open_at(*number)
-                    .is_ok_and(|it| it.share.collides_with(share))
+                    .is_ok_and(|open| open.share.collides_with(share))
             })
             .map(|(_, number)| self.entries[number].client.clone())
             .collect()
@@ -201,13 +211,16 @@ impl StateidTable {
             self.entries[number].pin().is_none() && self.open_at(*number).is_ok_and(is_plain)
         };
         let numbers: Vec<_> = self.numbers_of(client, file).filter(is_lost).collect();
-        numbers.into_iter().map(|it| self.remove(it)).collect()
+        numbers
+            .into_iter()
+            .map(|number| self.remove(number))
+            .collect()
     }
 
     /// What `user` of `client` has open for writing.
     pub(crate) fn writer(&self, client: ClientId, file: &FileId, user: u32) -> Option<Grant> {
         let opens = self.numbers_of(client, file);
-        let mut writers = opens.filter_map(|it| self.open_at(it).ok()?.writer.as_ref());
+        let mut writers = opens.filter_map(|number| self.open_at(number).ok()?.writer.as_ref());
         writers.find(|grant| grant.opener == Some(user)).cloned()
     }
 
@@ -245,7 +258,7 @@ impl StateidTable {
             owner: owner.name.clone(),
         };
         let number = self.add(&owner.client, at.file, kind);
-        if let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|it| &mut it.kind) {
+        if let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|entry| &mut entry.kind) {
             open.lockers.insert(number);
         }
         self.advance(number)

@@ -60,7 +60,7 @@ impl ClientProtocol for Callbacks {
 
     fn addresses(&self, client: &Client) -> Vec<IpAddr> {
         let clients = self.clients.upgrade();
-        clients.map_or_else(Vec::new, |it| it.read().addresses(client.id))
+        clients.map_or_else(Vec::new, |clients| clients.read().addresses(client.id))
     }
 
     fn ended(&self, client: &Client) {
@@ -85,7 +85,7 @@ impl Callbacks {
         is_wanted: impl Fn() -> bool,
     ) -> bool {
         let clients = self.clients.upgrade();
-        let Some(session) = clients.and_then(|it| it.read().route(client)) else {
+        let Some(session) = clients.and_then(|clients| clients.read().route(client)) else {
             return false;
         };
         let mut slot = session.back_slot.lock().await;

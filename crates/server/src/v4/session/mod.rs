@@ -167,8 +167,11 @@ impl Session {
     /// The peer's address on each open connection.
     fn addresses(&self) -> Vec<IpAddr> {
         let inner = self.inner.lock();
-        let open = inner.connections.iter().filter(|it| !it.link.is_closed());
-        open.map(|it| it.host).collect()
+        let open = inner
+            .connections
+            .iter()
+            .filter(|connection| !connection.link.is_closed());
+        open.map(|connection| connection.host).collect()
     }
 
     pub(super) fn is_bound_to(&self, link: &Backchannel) -> bool {
@@ -193,17 +196,23 @@ impl Session {
 
 impl Inner {
     fn position(&self, link: &Backchannel) -> Option<usize> {
-        self.connections.iter().position(|it| it.link == *link)
+        self.connections
+            .iter()
+            .position(|connection| connection.link == *link)
     }
 
     fn bind(&mut self, link: &Backchannel, host: IpAddr) -> &mut Connection {
         if let Some(index) = self.position(link) {
             return &mut self.connections[index];
         }
-        self.connections.retain(|it| !it.link.is_closed());
+        self.connections
+            .retain(|connection| !connection.link.is_closed());
         if self.connections.len() == CONNECTIONS_MAX {
             // Its next SEQUENCE binds it again.
-            let spare = self.connections.iter().position(|it| !it.carries_callbacks);
+            let spare = self
+                .connections
+                .iter()
+                .position(|connection| !connection.carries_callbacks);
             self.connections.remove(spare.unwrap_or(0));
         }
         self.connections.push_mut(Connection {
@@ -225,8 +234,13 @@ impl Inner {
 
     /// The newest connection for callbacks. An older one may be dead without our knowing.
     fn back(&self) -> Option<&Backchannel> {
-        let offered = self.connections.iter().filter(|it| it.carries_callbacks);
-        offered.map(|it| &it.link).rfind(|link| !link.is_closed())
+        let offered = self
+            .connections
+            .iter()
+            .filter(|connection| connection.carries_callbacks);
+        offered
+            .map(|connection| &connection.link)
+            .rfind(|link| !link.is_closed())
     }
 }
 

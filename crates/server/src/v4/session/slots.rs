@@ -94,7 +94,7 @@ impl Slots {
 
     /// Whether a request is running that began before that.
     pub(super) fn has_old_request(&self) -> bool {
-        self.slots.iter().any(|it| it.is_running && it.is_old)
+        self.slots.iter().any(|slot| slot.is_running && slot.is_old)
     }
 
     pub(super) fn running(&self) -> usize {

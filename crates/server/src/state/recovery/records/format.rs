@@ -62,7 +62,9 @@ impl Record {
             ReclaimLevel::Locks,
         ];
         let record = Self {
-            level: levels.into_iter().find(|&it| it as u32 == stored.level)?,
+            level: levels
+                .into_iter()
+                .find(|&level| level as u32 == stored.level)?,
             lease: Duration::from_secs(stored.lease_seconds.into()),
             is_courtesy,
         };

@@ -336,8 +336,8 @@ impl RecordTable {
     fn summary(&self) -> Summary {
         let highest = |yields: bool| {
             let records = self.awaited.values();
-            let records = records.filter(|it| (self.are_late || it.is_courtesy) == yields);
-            records.map(|it| it.level as u8).max().unwrap_or(0)
+            let records = records.filter(|record| (self.are_late || record.is_courtesy) == yields);
+            records.map(|record| record.level as u8).max().unwrap_or(0)
         };
         Summary {
             blocking: highest(false),

@@ -95,7 +95,7 @@ fn a_linux_clients_record_of_format_1_goes_to_the_transport_that_reclaims() {
         let stored = [&FORMAT_1[..20], b"\0\0\0\x0fLinux NFSv4.2 a\0"].concat();
         disk.insert(&stored).unwrap();
         let records = disk.start();
-        let [holder, newcomer] = servers.map(|it| client_of(it, "Linux NFSv4.2 a"));
+        let [holder, newcomer] = servers.map(|server| client_of(server, "Linux NFSv4.2 a"));
         records
             .complete(&newcomer, || ReclaimLevel::Nothing)
             .unwrap();
@@ -237,7 +237,8 @@ fn a_late_client_reclaims_only_what_nothing_has_collided_with() {
     let [untouched, locked, reserved] = [0, 1, 2].map(FileId::from);
     records.note_conflict(locked, LOCK);
     records.note_conflict(reserved, Opens);
-    let allowed = |file| [Opens, LOCK, Locks].map(|it| records.check_reclaim(&a, file, it).is_ok());
+    let allowed =
+        |file| [Opens, LOCK, Locks].map(|level| records.check_reclaim(&a, file, level).is_ok());
     assert_eq!(allowed(&untouched), [true, true, false]);
     assert_eq!(allowed(&locked), [true, false, false]);
     assert_eq!(allowed(&reserved), [false; 3]);

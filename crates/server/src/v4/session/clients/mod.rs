@@ -209,9 +209,9 @@ impl Clients {
         let namesake = self.confirmed.get(&record.client.name.key());
         let earlier_id = namesake.filter(|&&id| id != record.client.id);
         let earlier = earlier_id.map(|id| &self.records[id]);
-        let ending = earlier.map_or(&[][..], |it| &it.sessions);
+        let ending = earlier.map_or(&[][..], |earlier| &earlier.sessions);
         limits::CLIENT_SESSIONS.check(record.sessions.len())?;
-        let neighbour = earlier.filter(|it| it.client.host == record.client.host);
+        let neighbour = earlier.filter(|earlier| earlier.client.host == record.client.host);
         let session_count = self.hosts.get(&record.client.host).copied().unwrap_or(0);
         let spare = neighbour.map_or(
             record.session_count() - record.sessions.len(),
@@ -270,7 +270,7 @@ impl Clients {
     pub(super) fn addresses(&self, id: ClientId) -> Vec<IpAddr> {
         self.sessions_of(id)
             .iter()
-            .flat_map(|it| it.addresses())
+            .flat_map(|session| session.addresses())
             .collect()
     }
 

@@ -76,49 +76,52 @@ impl Fixture {
 
 #[test]
 fn an_unconfirmed_record_is_replaced_and_a_confirmed_one_repeated() {
-    let mut it = Fixture::new();
-    let first = it.exchange("a", 0, 1).unwrap();
-    let session = it.join("a");
-    assert_eq!(it.create(first, 1), Err(Status::STALE_CLIENTID));
-    assert_eq!(it.exchange("a", 0, 1), Ok(session.client.id));
+    let mut fixture = Fixture::new();
+    let first = fixture.exchange("a", 0, 1).unwrap();
+    let session = fixture.join("a");
+    assert_eq!(fixture.create(first, 1), Err(Status::STALE_CLIENTID));
+    assert_eq!(fixture.exchange("a", 0, 1), Ok(session.client.id));
 }
 
 #[test]
 fn a_restarted_client_replaces_itself_only_once_it_has_a_session() {
-    let mut it = Fixture::new();
-    let old = it.join("a");
-    let new = it.exchange("a", 0, 2).unwrap();
-    assert!(it.clients.session(&old.id).is_ok());
-    let created = it
+    let mut fixture = Fixture::new();
+    let old = fixture.join("a");
+    let new = fixture.exchange("a", 0, 2).unwrap();
+    assert!(fixture.clients.session(&old.id).is_ok());
+    let created = fixture
         .clients
-        .create_session(&request(new, 1), Some(0), 1, it.now);
+        .create_session(&request(new, 1), Some(0), 1, fixture.now);
     assert_eq!(created.unwrap().1.unwrap().id, old.client.id);
-    assert!(it.clients.session(&old.id).is_err());
-    assert_eq!(it.exchange("a", 0, 2), Ok(new));
+    assert!(fixture.clients.session(&old.id).is_err());
+    assert_eq!(fixture.exchange("a", 0, 2), Ok(new));
 }
 
 #[test]
 fn another_user_gets_a_name_only_when_it_is_idle() {
-    let mut it = Fixture::new();
-    let session = it.join("a");
-    assert_eq!(it.exchange("a", 1, 1), Err(Status::CLID_INUSE));
-    it.clients.destroy_session(&session, None).unwrap();
+    let mut fixture = Fixture::new();
+    let session = fixture.join("a");
+    assert_eq!(fixture.exchange("a", 1, 1), Err(Status::CLID_INUSE));
+    fixture.clients.destroy_session(&session, None).unwrap();
     let host = [192, 0, 2, 0].into();
-    let holding = it
+    let holding = fixture
         .clients
-        .exchange(name("a", 1), [1; 8], host, |_| true, it.now);
+        .exchange(name("a", 1), [1; 8], host, |_| true, fixture.now);
     assert_eq!(holding.err(), Some(Status::CLID_INUSE));
-    let id = it.exchange("a", 1, 1).unwrap();
-    assert_eq!(it.create(session.client.id, 2), Err(Status::STALE_CLIENTID));
-    assert_eq!(it.create(id, 1), Err(Status::CLID_INUSE));
+    let id = fixture.exchange("a", 1, 1).unwrap();
+    assert_eq!(
+        fixture.create(session.client.id, 2),
+        Err(Status::STALE_CLIENTID)
+    );
+    assert_eq!(fixture.create(id, 1), Err(Status::CLID_INUSE));
 }
 
 #[test]
 fn an_update_must_match_a_confirmed_record() {
-    let mut it = Fixture::new();
-    it.join("a");
-    it.exchange("b", 0, 1).unwrap();
-    let update = |owner, uid, run| it.clients.update(&name(owner, uid), [run; 8]).err();
+    let mut fixture = Fixture::new();
+    fixture.join("a");
+    fixture.exchange("b", 0, 1).unwrap();
+    let update = |owner, uid, run| fixture.clients.update(&name(owner, uid), [run; 8]).err();
     assert_eq!(update("a", 0, 1), None);
     assert_eq!(update("a", 1, 1), Some(Status::PERM));
     assert_eq!(update("a", 0, 2), Some(Status::NOT_SAME));
@@ -127,83 +130,88 @@ fn an_update_must_match_a_confirmed_record() {
 
 #[test]
 fn create_session_runs_once_for_each_number() {
-    let mut it = Fixture::new();
-    let id = it.exchange("a", 0, 1).unwrap();
-    assert_eq!(it.create(id, 0), Err(Status::SEQ_MISORDERED));
-    let first = it.create(id, 1).unwrap();
-    assert_eq!(it.create(id, 1), Ok(first));
-    assert_eq!(it.create(id, 3), Err(Status::SEQ_MISORDERED));
-    assert_ne!(it.create(id, 2).unwrap().session, first.session);
-    assert_eq!(it.clients.sessions_of(id).len(), 2);
+    let mut fixture = Fixture::new();
+    let id = fixture.exchange("a", 0, 1).unwrap();
+    assert_eq!(fixture.create(id, 0), Err(Status::SEQ_MISORDERED));
+    let first = fixture.create(id, 1).unwrap();
+    assert_eq!(fixture.create(id, 1), Ok(first));
+    assert_eq!(fixture.create(id, 3), Err(Status::SEQ_MISORDERED));
+    assert_ne!(fixture.create(id, 2).unwrap().session, first.session);
+    assert_eq!(fixture.clients.sessions_of(id).len(), 2);
 }
 
 #[test]
 fn an_unconfirmed_record_lasts_for_a_lease_and_a_removed_client_leaves_nothing() {
-    let mut it = Fixture::new();
-    let session = it.join("a");
-    let unconfirmed = it.exchange("b", 0, 1).unwrap();
-    it.now += LEASE + SECOND;
-    assert_eq!(it.create(unconfirmed, 1), Err(Status::STALE_CLIENTID));
-    assert!(it.create(session.client.id, 2).is_ok());
-    it.clients.remove(session.client.id).unwrap();
-    assert!(it.clients.sessions.is_empty() && it.clients.hosts.is_empty());
+    let mut fixture = Fixture::new();
+    let session = fixture.join("a");
+    let unconfirmed = fixture.exchange("b", 0, 1).unwrap();
+    fixture.now += LEASE + SECOND;
+    assert_eq!(fixture.create(unconfirmed, 1), Err(Status::STALE_CLIENTID));
+    assert!(fixture.create(session.client.id, 2).is_ok());
+    fixture.clients.remove(session.client.id).unwrap();
+    assert!(fixture.clients.sessions.is_empty() && fixture.clients.hosts.is_empty());
 }
 
 #[test]
 fn a_running_call_delays_the_end_of_its_session_but_not_a_restart() {
-    let mut it = Fixture::new();
-    let old = it.join("a");
+    let mut fixture = Fixture::new();
+    let old = fixture.join("a");
     old.occupy();
-    assert_eq!(it.clients.destroy_session(&old, None), Err(Status::DELAY));
+    assert_eq!(
+        fixture.clients.destroy_session(&old, None),
+        Err(Status::DELAY)
+    );
     assert!(!old.is_busy(Some(old.id)));
-    let new = it.exchange("a", 0, 2).unwrap();
-    assert!(it.create(new, 1).is_ok());
+    let new = fixture.exchange("a", 0, 2).unwrap();
+    assert!(fixture.create(new, 1).is_ok());
 }
 
 #[test]
 fn the_tables_are_bounded() {
-    let mut it = Fixture::new();
-    let oldest = it.exchange("oldest", 0, 1).unwrap();
-    it.now += SECOND;
+    let mut fixture = Fixture::new();
+    let oldest = fixture.exchange("oldest", 0, 1).unwrap();
+    fixture.now += SECOND;
     for index in 0..UNCONFIRMED_MAX {
-        it.exchange(&format!("u{index}"), 0, 1).unwrap();
+        fixture.exchange(&format!("u{index}"), 0, 1).unwrap();
     }
-    assert_eq!(it.create(oldest, 1), Err(Status::STALE_CLIENTID));
+    assert_eq!(fixture.create(oldest, 1), Err(Status::STALE_CLIENTID));
 
     let sessions = (0..limits::SESSIONS.max).map(|index| {
-        it.host = index as u8;
-        it.join(&index.to_string())
+        fixture.host = index as u8;
+        fixture.join(&index.to_string())
     });
     let slots: u32 = sessions.map(|session| session.limits.fore.slots).sum();
     assert_eq!(slots, 60 * 1024);
-    let late = it.exchange("late", 0, 1).unwrap();
-    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
-    let restarted = it.exchange("0", 0, 2).unwrap();
-    let session = it.create(restarted, 1).unwrap().session;
+    let late = fixture.exchange("late", 0, 1).unwrap();
+    assert_eq!(fixture.create(late, 1), Err(Status::NOSPC));
+    let restarted = fixture.exchange("0", 0, 2).unwrap();
+    let session = fixture.create(restarted, 1).unwrap().session;
 
     // A client without a session still takes a place.
-    let session = it.clients.session(&session).unwrap();
-    it.clients.destroy_session(&session, None).unwrap();
-    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
-    assert!(it.create(restarted, 2).is_ok());
+    let session = fixture.clients.session(&session).unwrap();
+    fixture.clients.destroy_session(&session, None).unwrap();
+    assert_eq!(fixture.create(late, 1), Err(Status::NOSPC));
+    assert!(fixture.create(restarted, 2).is_ok());
 }
 
 #[test]
 fn neither_one_client_nor_one_host_takes_all_the_sessions() {
-    let mut it = Fixture::new();
-    let greedy = it.exchange("greedy", 0, 1).unwrap();
-    let own = (1..).take_while(|&n| it.create(greedy, n).is_ok()).count();
+    let mut fixture = Fixture::new();
+    let greedy = fixture.exchange("greedy", 0, 1).unwrap();
+    let own = (1..)
+        .take_while(|&n| fixture.create(greedy, n).is_ok())
+        .count();
     assert_eq!(own, 16);
-    let others: Vec<_> = (own..1024).map(|n| it.join(&n.to_string())).collect();
-    it.clients.destroy_session(&others[0], None).unwrap();
-    let late = it.exchange("late", 0, 1).unwrap();
-    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
-    assert!(it.create(others[0].client.id, 2).is_ok());
+    let others: Vec<_> = (own..1024).map(|n| fixture.join(&n.to_string())).collect();
+    fixture.clients.destroy_session(&others[0], None).unwrap();
+    let late = fixture.exchange("late", 0, 1).unwrap();
+    assert_eq!(fixture.create(late, 1), Err(Status::NOSPC));
+    assert!(fixture.create(others[0].client.id, 2).is_ok());
 
-    it.host = 1;
-    it.join("elsewhere");
-    it.host = 0;
-    let restarted = it.exchange("greedy", 0, 2).unwrap();
-    assert!(it.create(restarted, 1).is_ok());
-    assert!(it.create(late, 1).is_ok());
+    fixture.host = 1;
+    fixture.join("elsewhere");
+    fixture.host = 0;
+    let restarted = fixture.exchange("greedy", 0, 2).unwrap();
+    assert!(fixture.create(restarted, 1).is_ok());
+    assert!(fixture.create(late, 1).is_ok());
 }
