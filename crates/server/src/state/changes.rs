@@ -1,8 +1,9 @@
-//! The operations of a client that are changing something just now.
+//! Counts the operations of a client that are changing something just now.
 //!
-//! A write of a client that has ended must not land after its lock has passed to somebody else. So
-//! its state in an export is freed only once its changes there are over, and it can begin no more.
-//! One that waits for a stalled export thus holds up nothing in the others.
+//! Once a client has ended, none of its writes may land after its lock has passed to somebody else.
+//! So it can begin no more changes, and its state in an export is freed only when its changes there
+//! have finished. They are counted by export, so that a change which waits for a stalled export
+//! holds up nothing in the others.
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -11,8 +12,9 @@ use crate::export::FileId;
 
 #[derive(Default)]
 pub(super) struct Changes {
-    /// The export of each.
+    /// The export of each running change.
     running: Mutex<Vec<u32>>,
+    /// Notified when a change finishes after its client has ended.
     ended: Notify,
 }
 
@@ -32,7 +34,7 @@ impl Changes {
         self.ended.notify_waiters();
     }
 
-    /// Waits until a client that has ended changes nothing in the export of `file`.
+    /// Waits until no change is running in the export of `file`. The client must have ended.
     pub(super) async fn wait(&self, file: &FileId) {
         loop {
             let ended = self.ended.notified();

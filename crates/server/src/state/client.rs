@@ -1,4 +1,4 @@
-//! One client: its name, its lease, and how to reach it.
+//! One client: its name, its lease, and how to call it back.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -20,32 +20,33 @@ use super::reclaim::RecoveryStatus;
 use super::{Error, Result};
 use crate::export::FileId;
 
-/// One run of a client. It can hold state at once, but loses it by silence only after
+/// One instance of a client, which lasts until it restarts or is evicted. It can hold state at
+/// once, but silence costs it that state only after
 /// [`State::start_lease`](super::State::start_lease).
 pub(crate) struct Client {
     pub(crate) id: ClientId,
     pub(crate) name: Name,
-    /// The address from which it first called.
+    /// The address from which the client first called.
     pub(crate) host: IpAddr,
     pub(crate) lease: Lease,
     pub(super) protocol: Arc<dyn ClientProtocol>,
     pub(super) recovery: RecoveryStatus,
     pub(super) locks: ClientLocks,
     pub(super) changes: Changes,
-    /// Set once it has ended and all its state is freed.
+    /// Set once the client has ended and all its state is freed.
     pub(super) released: SetOnce<()>,
-    /// Since when all its opens have been refused for want of descriptors.
+    /// The time since which all its opens have been refused for want of descriptors.
     pub(super) refused_since: Mutex<Option<Instant>>,
     has_revoked: AtomicBool,
 }
 
-/// Tells one run of a client from all others.
+/// Identifies one instance of a client. A client that restarts gets a new ID.
 pub(crate) type ClientId = u64;
 
 /// What the state needs from the protocol that a client speaks. No lock is held during a call.
 pub(crate) trait ClientProtocol: Send + Sync {
-    /// Asks for a delegation back, if that `is_wanted` when the callback's turn comes. Returns
-    /// whether the client is known to have heard.
+    /// Recalls a delegation, if `is_wanted` still returns true when the callback's turn comes.
+    /// Returns whether the client is known to have received the recall.
     fn recall<'a>(
         &'a self,
         client: &'a Client,
@@ -91,7 +92,8 @@ impl Client {
         }
     }
 
-    /// Whether its first address, or that of an open connection, is among these canonical ones.
+    /// Whether the client's first address, or that of an open connection, is in `hosts`. The
+    /// addresses in `hosts` must be canonical.
     pub(super) fn calls_from_any(&self, hosts: &HashSet<IpAddr>) -> bool {
         if hosts.is_empty() {
             return false;
@@ -100,7 +102,7 @@ impl Client {
         is_among(&self.host) || self.protocol.addresses(self).iter().any(is_among)
     }
 
-    /// Whether it has lost a delegation and not yet acknowledged that.
+    /// Whether a delegation of this client was revoked, and it has not yet acknowledged that.
     pub(crate) fn has_revoked(&self) -> bool {
         self.has_revoked.load(SeqCst)
     }

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 pub(super) struct Clock {
-    /// The most that it moves from one tick to the next.
+    /// The most that the clock advances from one tick to the next.
     step_max: Duration,
     last: Mutex<Tick>,
 }
 
+/// The real time of a tick, and the time that the clock showed then.
 struct Tick {
     real: Instant,
     shown: Instant,
@@ -24,13 +25,13 @@ impl Clock {
         Self { step_max, last }
     }
 
-    /// What it shows at the `real` time.
+    /// The time that the clock shows at the `real` time.
     pub(super) fn at(&self, real: Instant) -> Instant {
         let last = self.last.lock();
         last.shown + real.duration_since(last.real).min(self.step_max)
     }
 
-    /// Like [`Self::at`], and lets it run on from there.
+    /// Like [`Self::at`], but also records a tick, from which the clock may advance another step.
     pub(super) fn tick(&self, real: Instant) -> Instant {
         let shown = self.at(real);
         *self.last.lock() = Tick { real, shown };

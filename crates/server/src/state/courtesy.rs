@@ -1,10 +1,10 @@
-//! Courtesy clients: those whose lease has run out, and whose state nobody has wanted yet (RFC 8881
-//! §8.4.3). One that calls again goes on as if nothing had happened.
+//! Courtesy clients (RFC 8881 §8.4.3). A client whose lease has run out keeps its state until
+//! somebody else wants it. If it calls again before that, it goes on as if nothing had happened.
 //!
 //! A courtesy client that is in anybody's way is evicted: it loses its recovery record, and then
-//! all its state. The server sees other clients ask, but not a local process that wants a lock. So
-//! it keeps such a client's locks only while the back end reports every open of their files, and
-//! evicts the client before an open returns.
+//! all its state. The server sees the requests of other clients, but cannot see a local process ask
+//! for a lock. So a courtesy client keeps its locks only while the back end reports every local
+//! open of the locked files, and it is evicted before such an open returns.
 
 use std::sync::Arc;
 
@@ -32,7 +32,8 @@ pub(super) enum Eviction {
 }
 
 impl State {
-    /// Takes in a client whose lease has just run out, unless somebody is waiting for its state.
+    /// Makes a courtesy client of one whose lease has just run out, or evicts it if somebody is
+    /// already waiting for its state.
     pub(super) async fn begin_courtesy(&self, client: &Arc<Client>) {
         if self.stateids().has_recalled(client.id) && self.evict(client, Eviction::Delegation) {
             return;
@@ -58,13 +59,15 @@ impl State {
         for_each_file(client.locks.files(), unwatch).await;
     }
 
-    /// Frees the locks that courtesy clients have on a file, and lets its local opener go on.
+    /// Evicts the courtesy clients that have locked `file`, and then lets the local process that is
+    /// opening it go on.
     pub(super) async fn yield_to_opener(&self, file: FileId) {
         loop {
             let mut locks = self.locks.of(file).await;
             let clients = locks.courtesy_clients();
             if clients.is_empty() {
-                // A client that has just come back keeps its locks, as any other would.
+                // A client that has just called again keeps its locks, like any client with a
+                // lease.
                 return locks.unwatch();
             }
             drop(locks);
@@ -76,8 +79,8 @@ impl State {
         }
     }
 
-    /// Evicts the clients that are in the way of `asker` and frees what they have of `file`, unless
-    /// one of them still has its lease and the request must fail anyway.
+    /// Evicts the `blockers` of a request, and frees their state on `file`. If any of them still
+    /// has its lease, none is evicted, because the request must fail anyway.
     pub(super) async fn evict_from(
         &self,
         asker: &Client,
@@ -95,7 +98,7 @@ impl State {
         Ok(())
     }
 
-    /// Ends a client if its lease has run out, and tells whether it has ended, now or before.
+    /// Ends a client if its lease has run out. Returns whether it has ended, now or before.
     pub(super) fn evict(&self, client: &Arc<Client>, why: Eviction) -> bool {
         if client.lease.end_if_expired() {
             let name = client.name.owner.escape_ascii();

@@ -15,7 +15,8 @@ use crate::export::{FileId, Object, Recalls, RequestContext};
 
 impl State {
     /// Delegates a file that `client` has just opened. `is_unchanged` is awaited once the file is
-    /// watched, and tells whether it stayed as it was found until then.
+    /// being watched. It tells whether the file stayed unchanged between its lookup and the start
+    /// of the watch.
     pub(crate) async fn delegate(
         &self,
         request: &RequestContext<'_>,
@@ -27,7 +28,8 @@ impl State {
         if self.recovery.is_in_grace() || !limits::are_descriptors_plentiful() {
             return Err(NoDelegation::Resource);
         }
-        // Linux asks for the attributes ahead of DELEGRETURN, so a removed file must still have them.
+        // Linux asks for the attributes ahead of DELEGRETURN, so the back end must be able to give
+        // them even after the file is removed.
         if !grant.file.is_held() {
             return Err(NoDelegation::Resource);
         }
@@ -51,7 +53,7 @@ impl State {
             grant,
             watch,
         };
-        // A break from here on finds the delegation in the table.
+        // A change that the watch reports from here on will find the delegation in the table.
         let mut stateids = self.stateids.write();
         stateids.check_delegable(client, &id, now)?;
         if is_broken.load(SeqCst) || self.is_stopping.load(SeqCst) {
@@ -66,8 +68,8 @@ impl State {
         Ok(())
     }
 
-    /// Lets `client` open a file for writing. Its own delegation is no reason to delay it, but
-    /// cannot be watched any longer.
+    /// Prepares for `client` to open `file` for writing. Its own delegation need not delay the
+    /// open, but the file cannot be watched any longer, so that delegation is recalled.
     pub(crate) fn recall_own_delegation(&self, client: ClientId, file: &FileId) {
         let watch = self.stateids.write().unwatch(client, file);
         if watch.is_some() {
@@ -75,7 +77,7 @@ impl State {
         }
     }
 
-    /// Recalls the delegations of `file`, and tells whether there are any.
+    /// Recalls the delegations of `file`. Returns whether there are any.
     pub(super) fn recall(&self, file: &FileId) -> bool {
         if !self.stateids().is_delegated(file) {
             return false;
@@ -83,7 +85,8 @@ impl State {
         let now = self.now();
         let recalls = self.stateids.write().recall(file, now);
         for recall in recalls {
-            // A server that stops wants nothing, so courtesy clients keep their records.
+            // Nobody wants the file when the server is merely stopping, so courtesy clients are not
+            // evicted then, and keep their records.
             if !self.is_stopping.load(SeqCst) {
                 self.evict(&recall.client, Eviction::Delegation);
             }
@@ -92,7 +95,7 @@ impl State {
         true
     }
 
-    /// Recalls some delegations for the sake of their descriptors, those of `client` first. Tells
+    /// Recalls some delegations to free their descriptors, starting with those of `client`. Returns
     /// whether there are any.
     pub(super) fn recall_for_room(&self, client: ClientId) -> bool {
         let mut delegated = self.stateids().delegated();
@@ -103,7 +106,7 @@ impl State {
         !delegated.is_empty()
     }
 
-    /// Takes away the delegations that were recalled a lease ago.
+    /// Revokes the delegations that were recalled more than a lease ago.
     pub(super) async fn revoke_overdue(&self, now: Instant) {
         let overdue = self.stateids().overdue(now, self.lease);
         for (client, number) in overdue {
@@ -119,7 +122,8 @@ impl State {
             if let Some(delegation) = revoked {
                 self.post(Task::Close(delegation));
             }
-            // The client may have returned it, or opened a file, since its record went.
+            // The client may have returned the delegation, or opened a file, since its record was
+            // removed.
             self.recovery.settle(&client).await;
         }
     }
@@ -138,4 +142,5 @@ impl Recalls for State {
     }
 }
 
+/// How many delegations are recalled at a time when descriptors are short.
 const RECALLS_FOR_ROOM: usize = 64;

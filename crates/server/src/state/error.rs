@@ -16,7 +16,7 @@ pub(crate) enum Error {
     Expired,
     /// The open does not allow this access.
     OpenMode,
-    /// An open cannot be narrowed to a share that it does not have.
+    /// OPEN_DOWNGRADE asks for a share that the open does not have.
     NotHeld,
     /// A share reservation forbids this I/O.
     Locked,
@@ -24,17 +24,19 @@ pub(crate) enum Error {
     ShareDenied,
     /// Delegations are in the way and are being recalled. Nothing was done.
     Delegated,
-    /// The stateid still stands for something.
+    /// The stateid cannot be freed, because it still stands for an open, a lock or a delegation.
     LocksHeld,
     /// The request could collide with a reclaim.
     Grace,
     /// The client may not reclaim.
     NoGrace,
-    /// The client reclaims more than its record covers, or what another has had since.
+    /// The client reclaims more than its record covers, or state that another client has had since.
     ReclaimBad,
-    /// The client has finished reclaiming before.
+    /// The client has already sent RECLAIM_COMPLETE.
     CompleteAlready,
+    /// The request would exceed a limit.
     Full(Limit),
+    /// The export or its back end refused.
     Export(flitfs_fs::Error),
 }
 

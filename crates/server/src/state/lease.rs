@@ -1,7 +1,8 @@
 //! A client's lease (RFC 8881 §8.3).
 //!
-//! A call only sets a flag, and so needs neither a clock nor a lock. Each sweep clears the flag, or
-//! else adds the time since the last sweep to the client's silence.
+//! A call renews the lease by setting a flag, and so needs neither a clock nor a lock. Each sweep
+//! of the reaper clears the flag, or else adds the time since the last sweep to the client's
+//! silence.
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
@@ -10,27 +11,28 @@ use parking_lot::Mutex;
 
 #[derive(Default)]
 pub(crate) struct Lease {
-    /// One word, so that a client cannot be both renewed and evicted.
+    /// The flags share one word, so that a renewal and an eviction cannot both succeed.
     flags: AtomicU8,
     running_calls: AtomicUsize,
+    /// How long the client had been silent at the last sweep.
     silence: Mutex<Duration>,
 }
 
-/// What a sweep makes of a lease.
+/// How a sweep changed a lease.
 #[derive(Debug, PartialEq)]
 pub(super) enum Swept {
     Unchanged,
-    /// It has just run out, and its client is now a courtesy client.
+    /// The lease has just run out, and its client is now a courtesy client.
     Expired,
-    /// Its courtesy client has called again.
+    /// The courtesy client has called again.
     Returned,
-    /// Its courtesy client has been silent for too long to be kept.
+    /// The courtesy client has been silent for too long to be kept.
     Abandoned,
 }
 
 impl Lease {
     pub(crate) fn renew(&self) {
-        // Most calls only read, so that the cores share the cache line.
+        // Most calls find the flag set. Not writing it again lets the cores share the cache line.
         if self.flags.load(SeqCst) & HEARD == 0 {
             self.flags.fetch_or(HEARD, SeqCst);
         }
@@ -51,17 +53,17 @@ impl Lease {
         self.running_calls.load(SeqCst) > 0
     }
 
-    /// Whether it had run out at the last sweep. The client may have called since.
+    /// Whether the lease had run out at the last sweep. The client may have called since.
     pub(super) fn is_courtesy(&self) -> bool {
         self.flags.load(SeqCst) & COURTESY != 0
     }
 
-    /// Whether it has run out, and the client has neither called since nor ended.
+    /// Whether the lease has run out, and the client has neither called since nor ended.
     pub(crate) fn is_expired(&self) -> bool {
         self.flags.load(SeqCst) == COURTESY
     }
 
-    /// Whether the client has ended. A call of its may still run, but must be granted nothing.
+    /// Whether the client has ended. Its calls may still be running, but must be granted nothing.
     pub(crate) fn has_ended(&self) -> bool {
         self.flags.load(SeqCst) & ENDED != 0
     }
@@ -80,12 +82,12 @@ impl Lease {
         *self.silence.lock()
     }
 
-    /// Ends it, and tells whether it had not ended before.
+    /// Ends the lease. Returns false if it had ended before.
     pub(super) fn end(&self) -> bool {
         self.flags.fetch_or(ENDED, SeqCst) & ENDED == 0
     }
 
-    /// Ends it if it [is expired](Self::is_expired), and tells whether it did.
+    /// Ends the lease if it [is expired](Self::is_expired), and returns whether it did.
     pub(super) fn end_if_expired(&self) -> bool {
         let ended = COURTESY | ENDED;
         self.flags
@@ -93,10 +95,10 @@ impl Lease {
             .is_ok()
     }
 
-    /// Lets `elapsed` pass for a lease of `period`.
+    /// Ages a lease of length `period` by `elapsed`.
     ///
-    /// A client whose calls all wait for us may have no way to renew, so a running call renews for
-    /// it while it `is_connected`.
+    /// A client whose calls are all waiting for the server may have no way to renew. So a running
+    /// call renews the lease for as long as the client `is_connected`.
     pub(super) fn sweep(
         &self,
         elapsed: Duration,
@@ -130,7 +132,9 @@ impl Lease {
 
 /// The client has called since the last sweep.
 const HEARD: u8 = 1;
+/// The lease had run out at the last sweep.
 const COURTESY: u8 = 2;
+/// The client has ended. This flag is never cleared.
 const ENDED: u8 = 4;
 /// How long after its lease a silent client keeps its state, as with Linux nfsd.
 const COURTESY_MAX: Duration = Duration::from_secs(24 * 60 * 60);

@@ -1,8 +1,10 @@
-//! How much clients may hold. Each total has a share, so that one client cannot use it all up.
+//! How much state clients may hold. Beside each total there is a lower limit for one client or
+//! host, so that none can use up the total.
 
 use std::fmt;
 
-/// What would exceed one is refused with `NOSPC`. A client would retry `DELAY` for ever.
+/// A request that would exceed a limit is refused with `NOSPC`, because a client would retry
+/// `DELAY` for ever.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Limit {
     pub(crate) max: usize,
@@ -21,7 +23,7 @@ pub(crate) enum SharedBy {
 
 pub(crate) const CLIENTS: Limit = Limit::new(4096, "clients", SharedBy::AllClients);
 pub(crate) const SESSIONS: Limit = Limit::new(4096, "sessions", SharedBy::AllClients);
-/// A client that has no session counts as one.
+/// A client without a session counts as one session here.
 pub(crate) const HOST_SESSIONS: Limit = Limit::new(
     1024,
     "sessions from one address",
@@ -87,22 +89,23 @@ pub(crate) fn descriptors() -> Limit {
 
 /// Whether a client that holds this many descriptors may take more.
 ///
-/// One that is alone gets four fifths of those that opens may have. Its export may hold more, so
-/// some are left for the next client.
+/// A lone client gets four fifths of the descriptors that opens may have. Its export may hold more
+/// than that, so some are left for the next client.
 pub(super) fn is_within_descriptor_share(held: usize) -> bool {
     let (used, spare) = used_and_spare_descriptors();
     // Some back ends keep files open without a descriptor.
     held.min(used) <= 4 * spare
 }
 
-/// Whether a delegation may have some. This fails well before any client has used up its share, so
-/// an open that waits for delegations to be returned does not wait for ever new ones.
+/// Whether there are enough descriptors to grant a delegation. This turns false well before any
+/// client has used up its share. Otherwise an open that waits for delegations to be returned could
+/// find new ones granted for ever.
 pub(super) fn are_descriptors_plentiful() -> bool {
     let (used, spare) = used_and_spare_descriptors();
     used <= 2 * spare
 }
 
-/// How many descriptors are in use, and how many more opens may have.
+/// How many descriptors are in use, and how many more are available to opens.
 fn used_and_spare_descriptors() -> (usize, usize) {
     let budget = flitfs_runtime::descriptors();
     let for_opens = budget.capacity() - flitfs_runtime::descriptors_kept_from_opens();

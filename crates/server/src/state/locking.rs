@@ -1,7 +1,7 @@
 //! Byte-range locks that are named by stateids (RFC 8881 §9.1 to §9.6).
 //!
-//! A lock stateid is made, changed and freed only under its file's [`FileLocks`], so it always
-//! agrees with the locks of its owner.
+//! A lock stateid is made, changed and freed only while its file's [`FileLocks`] is held, so it
+//! always agrees with the locks of its owner.
 
 use std::sync::Arc;
 
@@ -16,8 +16,8 @@ use super::{
 use crate::export::{FileId, Object, RequestContext};
 
 impl State {
-    /// Takes a lock for the owner of the lock stateid `at`, or for `new_owner` under the open `at`.
-    /// Returns the owner's stateid, or what is in the way.
+    /// LOCK. Without a `new_owner`, `at` is the lock stateid of the owner. With one, it is the
+    /// stateid of an open. Returns the owner's lock stateid, or the lock that is in the way.
     pub(crate) async fn lock(
         &self,
         client: &Arc<Client>,
@@ -70,7 +70,7 @@ impl State {
         Ok(Ok(self.stateids.write().locks_changed(at, &owner)?))
     }
 
-    /// What would keep `owner` from having `wanted`.
+    /// LOCKT. Returns a lock that would keep `owner` from having `wanted`.
     pub(crate) async fn test_lock(
         &self,
         request: &RequestContext<'_>,
@@ -82,6 +82,7 @@ impl State {
         Ok(locks.test(request, file, owner, wanted).await?)
     }
 
+    /// LOCKU. This can meet a limit too, because it may cut a range in two.
     pub(crate) async fn unlock(
         &self,
         client: &Client,
@@ -99,7 +100,8 @@ impl State {
         }
     }
 
-    /// Forgets the stateid of an owner that has no locks, or that of a revoked delegation.
+    /// FREE_STATEID. Frees the stateid of a lock owner that has no locks, or of a revoked
+    /// delegation.
     pub(crate) async fn free_stateid(&self, client: &Arc<Client>, stateid: Stateid) -> Result {
         let lock_owner = self.stateids().check_free(client.id, stateid)?;
         let Some((file, owner)) = lock_owner else {
@@ -114,7 +116,8 @@ impl State {
         self.stateids.write().free(client.id, stateid)
     }
 
-    /// The locks of `file`, without those of courtesy clients that keep `owner` from `wanted`.
+    /// Acquires the locks of `file`, after evicting the courtesy clients that keep `owner` from
+    /// having `wanted`. Evicts nobody if a client with a lease is in the way too.
     async fn clear_way(
         &self,
         file: FileId,

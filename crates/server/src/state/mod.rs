@@ -1,21 +1,41 @@
 //! What clients hold on this server, whichever protocol they speak: opens, share reservations,
-//! byte-range locks and delegations, with the leases and the grace period that bound them
-//! (RFC 8881 §8 to §10).
+//! byte-range locks and delegations, with the leases and the grace period that bound them (RFC 8881
+//! §8 to §10).
 //!
-//! | Part | Keeps | While its lock is held |
-//! |---|---|---|
-//! | `leased`, `ended` | the clients | nothing but memory is touched |
-//! | `stateids` | opens, lock stateids, delegations | nothing but memory is touched |
-//! | `locks` | each file's byte-range locks | the back end is awaited, for that file alone |
-//! | `recovery` | who may reclaim | the disk is written, by a thread of its own |
+//! # Layers
 //!
-//! A READ takes only `stateids`, and only for reading. State is released in two steps: it is taken
-//! out of its table, and then the back end is asked to unlock and close. `stateids` may be locked
-//! under a file's locks or under `recovery`; no others nest.
+//! Each module uses only those in the rows below it, and those before it in its own row.
 //!
-//! A stalled export holds up only what concerns its own files. Whatever must wait for a client, or
-//! touches all of a client's files, is a task of the `reaper`, which also ends leases. It reaches
-//! clients through their [`ClientProtocol`].
+//! | Layer | Modules |
+//! |---|---|
+//! | Work in the background | `reaper` |
+//! | What front ends ask for | `opens`, `locking` |
+//! | Taking state back | `task`, `release`, `courtesy`, `delegations`, `shortage` |
+//! | The tables | `locks`, `stateids`, `recovery` |
+//! | One client | `name`, `lease`, `reclaim`, `changes`, `client_locks`, `client` |
+//! | Basics | `limits`, `error`, `clock`, `pause` |
+//!
+//! The top three layers add methods to [`State`], which owns the tables. A front end is called back
+//! only through its [`ClientProtocol`].
+//!
+//! # Locking
+//!
+//! Locks nest only in this order:
+//!
+//! 1. The mutex of one file in `locks`. It is held while the back end is awaited for that file, and
+//!    while `recovery` checks a reclaim of it.
+//! 2. The table of records in `recovery`. A thread of its own holds it while it writes to the disk.
+//! 3. The `stateids` table. Only memory is touched under it. A READ takes no other table's lock,
+//!    and takes this one only for reading.
+//!
+//! The other locks, such as `leased` and `ended`, are held for a moment, and nothing is waited for
+//! under them. A front end may hold its own table of clients while it takes `stateids` or one of
+//! these, so no lock is held during a call to a [`ClientProtocol`].
+//!
+//! A stalled export must hold up only the calls for its own files. So state is released in two
+//! steps: it is taken out of `stateids`, and then, with that table unlocked, the back end is asked
+//! to unlock and close. Work that waits for a client, or touches all of a client's files, is left
+//! to the `reaper`.
 
 mod changes;
 mod client;
@@ -68,29 +88,33 @@ pub(crate) use self::stateids::{Grant, Io, NoDelegation, Opening, Share, Stateid
 use self::task::Task;
 use crate::random::random;
 
+/// The state of all clients of one server.
 pub(crate) struct State {
-    /// Stays the same across restarts for as long as the recovery records do.
+    /// The server's identity, which stays the same across restarts for as long as the recovery
+    /// records do.
     pub(crate) server_id: [u8; 16],
     pub(crate) recovery: Recovery,
     lease: Duration,
     clock: Clock,
     pauses: Pauses,
+    /// The clients whose leases have started and not ended.
     leased: RwLock<foldhash::HashMap<ClientId, Arc<Client>>>,
     /// The clients that have ended, and whose state is not yet all freed.
     ended: RwLock<foldhash::HashMap<ClientId, Arc<Client>>>,
     stateids: Arc<RwLock<StateidTable>>,
     locks: Locks,
-    /// Each task stands for a client, a delegation, a waiter or a watch, and those are bounded.
+    /// The reaper's queue. It needs no bound, because each task stands for a client, a delegation,
+    /// a waiter or a watch, and those are bounded.
     tasks: mpsc::UnboundedSender<Task>,
     inbox: tokio::sync::Mutex<mpsc::UnboundedReceiver<Task>>,
     is_stopping: AtomicBool,
-    /// Random, for the IDs that must not be guessed.
+    /// A random key, for making IDs that must not be guessed.
     pub(crate) secret: [u8; 16],
 }
 
 impl State {
-    /// Without `records` this is a server that no client has met before. It reads them, and so may
-    /// wait for the disk.
+    /// Reads the `records`, and so may wait for the disk. Without them, the server takes a new
+    /// identity, and no client can reclaim.
     pub(crate) fn new(lease: Duration, records: Option<Arc<ClientRecords>>) -> io::Result<Self> {
         let (tasks, inbox) = mpsc::unbounded_channel();
         let stateids = Arc::new(RwLock::new(StateidTable::new(random()?)));
@@ -131,8 +155,8 @@ impl State {
         }
     }
 
-    /// Says that the server has stopped reading calls of `host`. Once that has lasted for a tick,
-    /// time stands still for the leases of its clients and for the recalls to them.
+    /// Notes that the server has stopped reading the calls of `host`. Once the pause has lasted for
+    /// a tick, time stands still for the leases of that host's clients and for the recalls to them.
     pub(crate) fn pause(&self, host: IpAddr) -> Pause {
         self.pauses.begin(host, self.now())
     }
@@ -141,7 +165,7 @@ impl State {
         self.stateids.read()
     }
 
-    /// The time that leases go by.
+    /// The current time on the [`Clock`] that leases go by.
     pub(crate) fn now(&self) -> Instant {
         self.clock.at(Instant::now())
     }
@@ -151,7 +175,7 @@ impl State {
     }
 
     fn post(&self, task: Task) {
-        // The receiver is our own, so this cannot fail.
+        // `self` owns the receiver, so this cannot fail.
         _ = self.tasks.send(task);
     }
 }

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use flitfs_rpc::{Credential, Transport};
 
-/// What a client is known by across restarts, its own and ours.
+/// What identifies a client across restarts, both its own and the server's.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(crate) struct Name {
+    /// The server owner that the client was shown.
     pub(crate) server: ServerOwner,
+    /// The client's name for itself (`co_ownerid`).
     pub(crate) owner: Arc<[u8]>,
+    /// The user who established the client ID, as [`principal`] gives it.
     pub(crate) principal: Option<u32>,
 }
 
@@ -25,12 +28,12 @@ pub(crate) struct Name {
 pub(crate) enum ServerOwner {
     Main,
     Rdma,
-    /// Stored records of format 1 do not say which.
+    /// Stored records of format 1 do not say which server owner their client was shown.
     Unknown,
 }
 
 impl ServerOwner {
-    /// The one that is shown to a client that calls itself `client_owner`.
+    /// The server owner to show to a client that calls itself `client_owner`.
     pub(crate) fn shown_to(client_owner: &[u8], transport: Transport) -> Self {
         if transport != Transport::Tcp && client_owner.starts_with(LINUX_PREFIX) {
             Self::Rdma
@@ -48,7 +51,7 @@ impl Name {
         (self.server, self.owner.clone())
     }
 
-    /// The name as a record of format 1 has it.
+    /// This name as a stored record of format 1 has it.
     pub(crate) fn without_server(&self) -> Self {
         Self {
             server: ServerOwner::Unknown,
@@ -56,7 +59,7 @@ impl Name {
         }
     }
 
-    /// Whether the same machine may be another client of the other server owner.
+    /// Whether the same machine may also have a client ID with the other server owner.
     pub(crate) fn may_have_namesake(&self) -> bool {
         self.owner.starts_with(LINUX_PREFIX)
     }
@@ -70,5 +73,6 @@ pub(crate) fn principal(credential: &Credential) -> Option<u32> {
     }
 }
 
-/// How each name of Linux's begins, also with `nfs4_unique_id` (`nfs4_init_uniform_client_string`).
+/// Every Linux client's name begins with this, even if `nfs4_unique_id` is set
+/// (`nfs4_init_uniform_client_string`).
 const LINUX_PREFIX: &[u8] = b"Linux NFSv4.";

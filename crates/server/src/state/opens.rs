@@ -11,14 +11,15 @@ use super::release::release_entries;
 use super::{Client, Error, Grant, Opening, Result, Share, State, StateidLookup};
 use crate::export::{FileId, Object, RequestContext};
 
-/// A share that is claimed for an open that may yet fail.
+/// A share reservation for an open that may yet fail. It is given up on drop, unless it was
+/// committed.
 pub(crate) struct ShareReservation<'a> {
     state: &'a State,
     opening: &'a Opening<'a>,
 }
 
 impl State {
-    /// Checks that `client` may have one more open, before that has any effect.
+    /// Checks that `client` may have one more open. Call this before the OPEN has any effect.
     pub(crate) async fn check_room_for_open(
         &self,
         client: &Client,
@@ -36,7 +37,7 @@ impl State {
         }
     }
 
-    /// Takes what opening a new file in `dir` needs, before that file is made.
+    /// Reserves the descriptors for opening a new file in `dir`, before that file is created.
     pub(crate) async fn prepare_open(
         &self,
         request: &RequestContext<'_>,
@@ -70,7 +71,7 @@ impl State {
         }
     }
 
-    /// Claims a share, and recalls the delegations that are in its way.
+    /// Reserves a share, and recalls the delegations that are in its way.
     pub(crate) async fn reserve_share<'a>(
         &'a self,
         opening: &'a Opening<'a>,
@@ -104,7 +105,8 @@ impl State {
             .await
     }
 
-    /// Narrows an open to `share`. `reading` takes the place of its file for reading.
+    /// Narrows an open to `share`. If `reading` is given, it replaces the file that the open reads
+    /// through.
     pub(crate) async fn downgrade(
         &self,
         at: StateidLookup,
@@ -127,7 +129,8 @@ impl State {
         Ok(())
     }
 
-    /// Ends the opens that `client` has of a file that is gone, and can no longer close.
+    /// Ends the opens that `client` has of a file that is gone, since the client can no longer
+    /// close them.
     pub(crate) async fn close_lost(&self, client: ClientId, file: FileId) {
         let locks = self.locks.of(file).await;
         let entries = self.stateids.write().close_lost(client, &file);
@@ -151,7 +154,7 @@ impl Grant {
 }
 
 impl ShareReservation<'_> {
-    /// Adds the share to what its owner has open. That fails only if the client has ended.
+    /// Adds the share to what its owner has open. This fails only if the client has ended.
     pub(crate) async fn commit(self, grant: &Grant) -> Result<Stateid> {
         let (stateid, displaced) = self.state.stateids.write().open(self.opening, grant)?;
         drop(self);

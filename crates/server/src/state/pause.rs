@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+/// The pauses that are going on.
 #[derive(Default)]
 pub(super) struct Pauses(Arc<Mutex<ExportTable>>);
 
@@ -16,7 +17,8 @@ struct ExportTable {
     began: HashMap<u64, (IpAddr, Instant)>,
 }
 
-/// A time in which one connection of a host is not read. It lasts until this is dropped.
+/// A period in which the server does not read one connection of a host. It ends when this is
+/// dropped.
 #[must_use]
 pub(crate) struct Pause {
     table: Arc<Mutex<ExportTable>>,
@@ -33,8 +35,8 @@ impl Pauses {
         Pause { table, number }
     }
 
-    /// The hosts with a pause that has lasted for `time`. Shorter ones do not count, or else a busy
-    /// host would keep its dead clients alive.
+    /// The hosts with a pause that has lasted for at least `time`. Shorter pauses do not count, or
+    /// else a busy host would keep its dead clients alive.
     pub(super) fn longer_than(&self, time: Duration, now: Instant) -> HashSet<IpAddr> {
         let table = self.0.lock();
         table

@@ -1,7 +1,11 @@
-//! What happens without a call: callbacks, and the ends of leases, grace and delegations.
+//! The lease reaper, which does what no call asks for. It sends callbacks, and ends leases, the
+//! grace period and overdue delegations.
 //!
-//! The sweep of leases does no I/O. The upkeep of records waits only for the state directory, and
-//! each [`Task`] only for its own client or file.
+//! Three loops run side by side, so that none holds up another:
+//!
+//! - The sweep of leases does no I/O.
+//! - The upkeep of recovery records waits only for the state directory.
+//! - The task loop spawns each [`Task`], which waits only for its own client or file.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -24,10 +28,11 @@ impl State {
         tokio::join!(self.run_tasks(), self.keep_sweeping(), self.keep_records());
     }
 
-    /// Asks for all delegations back and waits a moment, then calls `stop_serving`, and leaves on
-    /// record only the clients that still hold something. The next server need wait for no other.
+    /// Recalls all delegations and waits a moment for them, then calls `stop_serving`. Only the
+    /// clients that still hold something keep their records, so the next server waits for no
+    /// others.
     ///
-    /// This blocks, but for a few seconds at most beside `stop_serving`.
+    /// This blocks the thread for a few seconds at most, apart from the time in `stop_serving`.
     pub(crate) fn stop(&self, stop_serving: impl FnOnce()) {
         self.is_stopping.store(true, SeqCst);
         let mut delegated = self.stateids().delegated();
@@ -77,7 +82,7 @@ impl State {
         }
     }
 
-    /// Tries until the client agrees or the delegation is gone.
+    /// Sends a recall again and again, until the client has heard it or the delegation is gone.
     async fn deliver(&self, recall: Recall) {
         let client = &*recall.client;
         let stateid = recall.stateid;
@@ -105,7 +110,7 @@ impl State {
         }
     }
 
-    /// Lets the time that has `elapsed` up to `now` pass for every lease.
+    /// Ages every lease by `elapsed`, the time from the last sweep until `now`.
     pub(super) fn sweep(&self, now: Instant, elapsed: Duration) {
         let paused_hosts = self.pauses.longer_than(tick(self.lease), now);
         if !paused_hosts.is_empty() {
@@ -166,8 +171,12 @@ pub(super) fn tick(lease: Duration) -> Duration {
 }
 
 const TICK_MAX: Duration = Duration::from_secs(1);
+/// How often records are checked for covering more than their clients hold.
 const TICKS_PER_REVIEW: u64 = 4;
+/// The wait before a recall is first sent again. It doubles, up to a tick.
 const RETRY_FIRST: Duration = Duration::from_millis(10);
+/// How long a stopping server waits for delegations to be returned.
 const STOP_WAIT: Duration = Duration::from_secs(1);
 const STOP_POLL: Duration = Duration::from_millis(5);
+/// How long a stopping server waits for the records to be written.
 const FLUSH_WAIT: Duration = Duration::from_secs(3);

@@ -6,33 +6,37 @@ use tokio::sync::SetOnce;
 
 use super::{Error, Result};
 
-/// The most that a client holds. Each kind may come with those before it. The numbers are on disk.
+/// The strongest kind of state that a client holds. It may hold the weaker kinds too. The numbers
+/// are stored on disk.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) enum ReclaimLevel {
     Nothing = 0,
     /// Opens that deny nothing. Only a share reservation can collide with them.
     Opens = 1,
-    /// Delegations, under which it may have taken read locks by itself. Reading cannot collide.
+    /// Delegations, under which the client may have granted itself read locks. Reads by others
+    /// cannot collide with them.
     Delegations = 2,
     /// Byte-range locks or share reservations.
     Locks = 3,
 }
 
 impl ReclaimLevel {
-    /// The lowest at which a client may have locks: it takes some by itself under a delegation.
+    /// The lowest level at which a client may have locks. Under a delegation, it takes them without
+    /// telling the server.
     pub(crate) const MAY_HAVE_LOCKS: Self = Self::Delegations;
 }
 
-/// What the records say of a client, where calls can read it without waiting for the disk.
+/// A client's standing in the recovery records, kept where calls can read it without waiting for
+/// the disk.
 #[derive(Default)]
 pub(super) struct RecoveryStatus {
-    /// Whether it has sent RECLAIM_COMPLETE.
+    /// Whether the client has sent RECLAIM_COMPLETE.
     is_complete: AtomicBool,
-    /// The level in its record.
+    /// The [`ReclaimLevel`] in the client's record.
     pub(super) recorded: AtomicU8,
-    /// The highest level that it took since its record was last reviewed.
+    /// The highest level that the client was granted since its record was last reviewed.
     recent: AtomicU8,
-    /// Whether its record was ever looked at for writing.
+    /// Whether this server has ever begun to bring the client's record up to date.
     pub(super) was_settled: AtomicBool,
     /// Set once the client has ended and its record is off the disk.
     pub(super) removed: SetOnce<()>,
@@ -44,7 +48,7 @@ impl RecoveryStatus {
         self.is_complete.load(SeqCst)
     }
 
-    /// Notes that it has, which it may say only once.
+    /// Notes a RECLAIM_COMPLETE, which a client may send only once.
     pub(super) fn complete(&self) -> Result {
         if self.is_complete.swap(true, SeqCst) {
             return Err(Error::CompleteAlready);
@@ -52,19 +56,23 @@ impl RecoveryStatus {
         Ok(())
     }
 
-    /// False if this server has written no record for a client that has ended. It then never will.
+    /// Whether this server may have written a record for the client. Once the client has ended, a
+    /// false answer stays false.
     pub(super) fn may_be_recorded(&self) -> bool {
         self.was_settled.load(SeqCst)
     }
 
-    /// Notes that the client was just granted something, and tells whether its record falls short.
+    /// Notes that the client was just granted state of this level. Returns whether its record must
+    /// be raised to cover that.
     pub(super) fn must_raise(&self, level: ReclaimLevel) -> bool {
         self.recent.fetch_max(level as u8, SeqCst);
-        // Until it is complete, the record that it came back to covers all that it can have.
+        // While the client is reclaiming, its record from before the restart covers all that it can
+        // get.
         self.is_complete() && self.recorded.load(SeqCst) < level as u8
     }
 
-    /// Whether the client has held less than its record says since the last review.
+    /// Whether the client has held less than its record says ever since the last review. Starts the
+    /// next review period.
     pub(super) fn may_lower(&self, held: ReclaimLevel) -> bool {
         let used = self.recent.swap(0, SeqCst).max(held as u8);
         self.is_complete() && used < self.recorded.load(SeqCst)

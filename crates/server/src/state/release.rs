@@ -1,8 +1,8 @@
 //! Ending a client, and freeing what it held.
 //!
-//! A client ends at once, without any I/O. Its record is removed next, and then its state is freed
-//! file by file, each export at its own pace. Whoever finds some of that state in the way frees that
-//! one file itself, and so waits for nothing that lies elsewhere.
+//! A client ends at once, without any I/O. Its recovery record is removed next, and then its state
+//! is freed file by file, each export at its own pace. A call that finds some of that state in its
+//! way frees that one file itself, and so never waits for another export.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ impl State {
         }
     }
 
-    /// Starts to free what a client held, whose lease has just been ended.
+    /// Starts to free the state of a client whose lease has just been ended.
     pub(super) fn retire(&self, client: &Arc<Client>) {
         self.recovery.remove(client);
         self.leased.write().remove(&client.id);
@@ -34,7 +34,7 @@ impl State {
         self.post(Task::Release(client.clone()));
     }
 
-    /// Frees all that a client held which has ended.
+    /// Frees all the state of a client that has ended.
     pub(super) async fn release_client(&self, client: &Client) {
         let mut files: HashSet<FileId> = self.stateids().files_of(client.id).collect();
         files.extend(client.locks.files());
@@ -43,7 +43,8 @@ impl State {
         _ = client.released.set(());
     }
 
-    /// Frees what clients that have ended still hold of `file`. No write of theirs lands afterwards.
+    /// Frees the state that ended clients still have on `file`. None of their writes to it lands
+    /// afterwards.
     pub(super) async fn release_ended(&self, asker: &Client, file: FileId) -> Result {
         let ended: Vec<_> = self.ended.read().values().cloned().collect();
         for client in ended {
@@ -54,8 +55,9 @@ impl State {
         Ok(())
     }
 
-    /// Like [`Self::release_file`], within a call of `asker`. It gives up if `asker` ends too: the
-    /// changes that it waits for may then be waiting for this call, or include it.
+    /// Like [`Self::release_file`], but for use within a call of `asker`. Gives up if `asker` ends
+    /// too, to avoid a deadlock: the changes that this waits for may then include this very call,
+    /// or be waiting for it.
     pub(super) async fn release_file_for(
         &self,
         asker: &Client,
@@ -71,7 +73,7 @@ impl State {
         Ok(())
     }
 
-    /// Frees what a client that has ended held of `file`. Several may ask for that at once.
+    /// Frees the state that an ended client has on `file`. Several callers may do this at once.
     pub(super) async fn release_file(&self, client: &Client, file: FileId) {
         self.recovery.removed(client).await;
         client.changes.wait(&file).await;
@@ -106,5 +108,5 @@ pub(super) fn for_each_file<'a, F: Future<Output = ()> + Send + 'a>(
     Box::pin(join_all(exports.into_values().map(visit_all)).map(drop))
 }
 
-/// For one client in one export.
+/// How many files of one client are visited at once in each export.
 const FILES_AT_ONCE: usize = 32;

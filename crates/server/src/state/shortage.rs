@@ -11,8 +11,9 @@ use super::limits::{self, SharedBy};
 use super::{Client, Error, Limit, ReclaimLevel, Result, State};
 
 impl State {
-    /// Relieves the shortage behind `error`, so that the request of `client` is worth another try.
-    /// Fails with `error` if that is no shortage, or if nobody has to give way.
+    /// Evicts a client to relieve the shortage that `error` reports. On success, the request of
+    /// `client` is worth another try. Fails with `error` if that reports no shortage, or if nobody
+    /// can be evicted.
     pub(super) async fn make_room(&self, client: &Client, error: Error) -> Result {
         let evicted = match error {
             Error::Full(limit) => self.evict_for(limit, client.host),
@@ -24,15 +25,17 @@ impl State {
         let evicted = evicted.ok_or(error)?;
         if evicted.lease.has_ended() {
             self.recovery.removed(&evicted).await;
-            // What it has on a stalled export is not waited for. The next client may have to go.
+            // Its state on a stalled export is not waited for. If the retry still finds no room, it
+            // evicts the next client.
             _ = tokio::time::timeout(ROOM_WAIT, evicted.released.wait()).await;
         }
         Ok(())
     }
 
-    /// Like [`Self::make_room`], but at first asks a client for which there is no descriptor to try
-    /// again: a copy of many files has many open at once, and soon closes each. The open does not
-    /// wait here, as it would hold a slot that the client may need for that CLOSE.
+    /// Like [`Self::make_room`], but for the first third of a lease, a client for which there is no
+    /// descriptor is told to try again. A client that copies many files has many open at once, and
+    /// soon closes each. The OPEN does not wait here, because it would hold a slot that the client
+    /// may need for that CLOSE.
     pub(super) async fn make_room_for_open(&self, client: &Client, error: Error) -> Result {
         let made = self.make_room(client, error).await;
         if let Err(Error::Export(flitfs_fs::Error::TooManyOpenFiles)) = made {
@@ -55,7 +58,8 @@ impl State {
         Ok(())
     }
 
-    /// The most that the back ends keep for `client`: two for an open, and one for a locked file.
+    /// The most descriptors that the back ends keep for `client`: two for each open, and one for
+    /// each locked file.
     pub(super) fn descriptors_held(&self, client: &Client) -> usize {
         2 * self.stateids().pins(client.id) + client.locks.file_count()
     }
@@ -70,7 +74,9 @@ impl State {
         })
     }
 
-    /// Opens of courtesy clients give way first, then delegations, and locks only after those.
+    /// Frees descriptors for `needy`. Courtesy clients without locks are evicted first. Next,
+    /// delegations are recalled, and this fails with [`Error::Delegated`]. Courtesy clients with
+    /// locks go last.
     fn evict_for_descriptors(&self, needy: &Client) -> Result<Option<Arc<Client>>> {
         let evicted =
             self.evict_first(|client| !client.locks.any() && self.descriptors_held(client) > 0);
@@ -80,7 +86,8 @@ impl State {
         Ok(evicted.or_else(|| self.evict_first(|client| client.locks.any())))
     }
 
-    /// Keeps courtesy clients from using up the delegations. No lock is given up for that.
+    /// Evicts a courtesy client with delegations if no more can be granted. A client with locks is
+    /// never evicted for that.
     pub(super) fn make_room_for_delegations(&self) {
         if self.stateids().is_full_of_delegations() {
             let level = |client: &Client| self.stateids().reclaim_level(client.id);
@@ -88,8 +95,9 @@ impl State {
         }
     }
 
-    /// Evicts the courtesy client that has least to lose among those that `matches` takes: one
-    /// without locks if there is any, and the longest silent first. It may have just come back.
+    /// Of the courtesy clients that `matches` accepts, evicts the one with least to lose: those
+    /// without locks go first, and among equals the one that has been silent longest. Returns that
+    /// client, even if it has escaped eviction by calling just now.
     fn evict_first(&self, matches: impl Fn(&Client) -> bool) -> Option<Arc<Client>> {
         let clients = self.leased_clients().into_iter();
         let client = clients

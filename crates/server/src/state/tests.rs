@@ -10,7 +10,7 @@ const LEASE: Duration = Duration::from_secs(90);
 const TICK: Duration = Duration::from_secs(1);
 const HOST: [u8; 4] = [192, 0, 2, 1];
 
-/// A state that is swept by hand.
+/// A state whose leases are swept by the test, and not by the reaper.
 struct Fixture {
     state: State,
     now: Instant,

@@ -1,8 +1,9 @@
 //! The `acl` attribute.
 //!
-//! A client that copies a file needs it to tell whom the file shuts out, since the group bits of a
-//! file with a POSIX ACL are only a mask. It cannot be set, and Linux's client would try to as soon
-//! as it was listed as supported. So it is not listed, and only a file that has an ACL returns it.
+//! A client that copies a file needs the ACL to tell whom the file shuts out, because the group
+//! bits of a file with a POSIX ACL are only a mask. The attribute cannot be set here, and Linux's
+//! client would try to set it if it were listed as supported. So it is not listed, and is returned
+//! only for a file that has an ACL.
 
 use flitfs_fs::{AclKind, PosixAcl};
 use flitfs_nfs::v4::Ace;

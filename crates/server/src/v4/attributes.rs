@@ -16,7 +16,8 @@ impl Compound<'_> {
         }
     }
 
-    /// Those of the attributes `asked` that we have, for a file that has just been seen.
+    /// The values of the supported attributes among those `asked`, for a file whose attributes have
+    /// just been read.
     pub(super) async fn describe(
         &self,
         id: &FileId,
@@ -42,7 +43,7 @@ impl Compound<'_> {
         Ok(values)
     }
 
-    /// About how many bytes [`Self::describe`] comes to for a file like this one.
+    /// Estimates the encoded size of what [`Self::describe`] returns for a file like this one.
     pub(super) fn described_bytes(
         &self,
         id: &FileId,
@@ -72,7 +73,7 @@ impl Compound<'_> {
         Ok(())
     }
 
-    /// All that cost nothing: the file's own, and those that are the same everywhere.
+    /// The attributes that need no I/O: the file's own, and those that are the same for all files.
     fn own_attributes(&self, id: &FileId, file: &fs::Attributes) -> Attributes<'static> {
         Attributes {
             kind: Some(convert::file_type(file.file_type)),
@@ -170,5 +171,6 @@ const SINCE_4_2: Bitmap = Bitmap::of(&[
     Bitmap::MODE_UMASK,
     Bitmap::XATTR_SUPPORT,
 ]);
-/// The usual block of XFS and btrfs. One with larger blocks refuses what does not fit them.
+/// The usual block size of XFS and btrfs. A file system with larger blocks refuses a range that is
+/// not aligned to them.
 const CLONE_BLOCK_BYTES: u32 = 4096;

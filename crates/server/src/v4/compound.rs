@@ -12,7 +12,7 @@ use super::{Reply, V4};
 use crate::export::{Entry, FileId, RequestContext};
 use crate::state::{Client, State};
 
-/// One call being served.
+/// One COMPOUND that is being served.
 pub(super) struct Compound<'a> {
     pub(super) v4: &'a V4,
     pub(super) request: &'a RequestContext<'a>,
@@ -20,12 +20,13 @@ pub(super) struct Compound<'a> {
     pub(super) minor_version: u32,
     /// How many operations the call has.
     pub(super) count: u32,
-    /// How many of them have begun, the running one included.
+    /// How many operations have begun, the running one included.
     pub(super) begun: u32,
     pub(super) current: Option<Place>,
     pub(super) saved: Option<Place>,
-    /// What SEQUENCE made of the call.
+    /// The outcome of the call's SEQUENCE, once that has run.
     pub(super) sequenced: Option<Sequenced>,
+    /// The part of the call that is not yet decoded.
     pub(super) arguments: Decoder<'a>,
     pub(super) out: &'a mut Message,
 }
@@ -35,6 +36,7 @@ impl<'a> Compound<'a> {
         &self.v4.state
     }
 
+    /// The client in whose session the call runs.
     pub(super) fn client(&self) -> Result<&Arc<Client>, Status> {
         Ok(self.slot()?.client())
     }
@@ -51,7 +53,8 @@ impl<'a> Compound<'a> {
         self.saved.as_ref().ok_or(Status::NOFILEHANDLE)
     }
 
-    /// Checks that the session allows a reply that is longer by `bytes`, and can then still fail.
+    /// Checks that the session allows the reply to grow by `bytes`, with room left for the next
+    /// operation to fail.
     pub(super) fn check_room(&self, bytes: usize) -> Reply {
         if let Ok(slot) = self.slot() {
             slot.check_reply(self.bytes_taken() + bytes)?;
@@ -85,8 +88,9 @@ impl<'a> Compound<'a> {
         Ok(())
     }
 
-    /// Comes before an effect, which must not turn into a failure for want of room to report it.
-    /// A client that has ended may have no more effects.
+    /// Prepares for an operation that has an effect. It forgets the cached attributes, and refuses
+    /// a client that has ended. It also checks the room for the results now, because the operation
+    /// must not fail for want of that once it has had its effect.
     pub(super) fn prepare_change(&mut self) -> Reply {
         for place in self.current.iter_mut().chain(&mut self.saved) {
             place.attributes = None;
@@ -101,7 +105,7 @@ impl<'a> Compound<'a> {
         self.begun == self.count
     }
 
-    /// Whether at most a GETATTR follows.
+    /// Whether the running operation is followed by nothing, or by just a GETATTR.
     pub(super) fn ends_at_once(&self) -> bool {
         match self.count - self.begun {
             0 => true,
@@ -111,13 +115,14 @@ impl<'a> Compound<'a> {
     }
 }
 
-/// The current or the saved file. It is resolved only by the operations that need that.
+/// The current or the saved filehandle. It is resolved to a file only by the operations that need
+/// that.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     pub(super) id: FileId,
-    /// What [`Stateid::CURRENT`] stands for.
+    /// The current stateid, which [`Stateid::CURRENT`] stands for.
     pub(super) stateid: Option<Stateid>,
-    /// As this call has just seen them, if it has changed nothing since.
+    /// The file's attributes, if this call has just seen them and has changed nothing since.
     pub(super) attributes: Option<Attributes>,
 }
 
@@ -140,7 +145,9 @@ impl From<Entry> for Place {
     }
 }
 
-/// Opcode, status, and SETATTR's empty bitmap.
+/// The longest results of an operation that fails at once: its opcode, its status, and SETATTR's
+/// empty bitmap.
 const FAILURE_BYTES: usize = 12;
-/// The longest results of an operation that has an effect: OPEN with a delegation, EXCHANGE_ID.
+/// The longest results of an operation that has an effect, which are those of OPEN with a
+/// delegation and of EXCHANGE_ID.
 const CHANGE_RESULTS_BYTES_MAX: usize = 128;

@@ -1,4 +1,4 @@
-//! Between the file system's types and those of the wire.
+//! Conversions between the file system's types and those of the wire.
 
 use flitfs_fs::{self as fs, Name, NameError};
 use flitfs_nfs::v3;
@@ -22,7 +22,7 @@ pub(super) fn owner_name(name: &[u8]) -> Result<&[u8], Status> {
     Ok(name)
 }
 
-/// RFC 8881 §18.22.3.
+/// Fails for anything but a regular file, with the status that RFC 8881 §18.22.3 gives its type.
 pub(super) fn ensure_regular(file: &fs::Attributes) -> Result<(), Status> {
     match file.file_type {
         fs::FileType::Regular => Ok(()),
@@ -63,13 +63,13 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
     if !WRITABLE.contains(asked.mask()) {
         return Err(Status::INVAL);
     }
-    // RFC 8275 forbids both.
+    // RFC 8275 forbids `mode` beside `mode_umask`, and a umask with more than the permission bits.
     if let Some(given) = asked.mode_umask
         && (asked.mode.is_some() || given.umask & !0o777 != 0)
     {
         return Err(Status::INVAL);
     }
-    // There is no mapping of names, which RFC 8881 §5.9 allows under AUTH_SYS.
+    // Owners must be numeric IDs. RFC 8881 §5.9 allows a server not to map names under AUTH_SYS.
     let id = |owner| match owner {
         Owner::Id(id) => Ok(id),
         Owner::Name(_) => Err(Status::BADOWNER),
@@ -91,7 +91,7 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
     })
 }
 
-/// Those of the first attributes `asked` that the new `file` was given.
+/// Which of the initial attributes `asked` the new `file` was really given.
 pub(super) fn applied(asked: &v4::Attributes, file: &fs::Attributes) -> Bitmap {
     let mut applied = asked.mask();
     if file.file_type == fs::FileType::Symlink {
@@ -109,7 +109,8 @@ pub(super) fn applied(asked: &v4::Attributes, file: &fs::Attributes) -> Bitmap {
     applied
 }
 
-/// What an exclusive create can set. The times hold its verifier.
+/// The attributes that an exclusive create can set. The times are left out, because they hold its
+/// verifier.
 pub(super) const EXCLUSIVE: Bitmap = Bitmap::of(&[
     Bitmap::SIZE,
     Bitmap::MODE,

@@ -12,7 +12,8 @@ impl Compound<'_> {
         Ok(self.state().return_delegation(at).await?)
     }
 
-    /// What an OPEN that has succeeded delegates, and the reclaim level that this gives its client.
+    /// Decides on a delegation for an OPEN that has succeeded. Also returns the reclaim level that
+    /// the delegation gives its client.
     pub(super) async fn offer_delegation(
         &self,
         call: &Open<'_>,

@@ -1,7 +1,8 @@
-//! What a COMPOUND will need, judged from as much of it as has arrived.
+//! How much memory the reply to a COMPOUND will need, judged from as much of the call as has
+//! arrived.
 //!
-//! Operations have no length words, so each must be decoded to find the next. Whatever follows one
-//! that cannot be may have the longest reply there is.
+//! Operations have no length words, so each must be decoded to find the next. If one cannot be
+//! decoded, the rest of the call is assumed to have the longest reply there is.
 
 use flitfs_nfs::v4::{self, Bitmap, Opcode};
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
@@ -10,7 +11,7 @@ use flitfs_xdr::{Decode, Decoder};
 
 use crate::wire::LISTING_BYTES_MAX;
 
-/// The account is that of the first PUTFH.
+/// Estimates the reply's size, and charges it to the account of the file in the first PUTFH.
 pub(crate) fn demand(arguments: Decoder<'_>, account_of: &dyn Fn(&[u8]) -> u64) -> Demand {
     let mut scan = Scan {
         arguments,
@@ -43,7 +44,8 @@ impl<'a> Scan<'a> {
         Some(bytes)
     }
 
-    /// Passes over an operation, and returns the most that its results have beyond a few words.
+    /// Skips an operation, and returns the most bytes that its results can have beyond
+    /// [`OPERATION_BYTES`].
     fn data_bytes(&mut self, is_last: bool) -> Option<usize> {
         Some(match self.decode()? {
             Opcode::PUTFH => {
@@ -90,7 +92,7 @@ impl<'a> Scan<'a> {
             Opcode::SETATTR => self.skip::<v4::SetAttr>(),
             Opcode::CREATE => self.skip::<v4::Create>(),
             Opcode::RENAME => self.skip::<v4::Rename>(),
-            // The data is passed over as plain bytes, which takes no reference to their buffer.
+            // The data is skipped as plain bytes, which takes no reference to its buffer.
             Opcode::WRITE => {
                 self.skip::<v4::Stateid>()?;
                 self.skip::<u64>()?;
@@ -119,7 +121,7 @@ impl<'a> Scan<'a> {
 const OPERATION_BYTES: usize = 160;
 /// Every attribute but the ACL.
 const ATTRIBUTES_BYTES_MAX: usize = 512;
-/// With the 1,024 entries that a POSIX ACL may have, and as many that are inherited.
+/// An ACL with the 1,024 entries that a POSIX ACL may have, and as many inheritable ones.
 const ACL_BYTES_MAX: usize = 128 * 1024;
 const XATTR_BYTES_MAX: usize = 64 * 1024;
 /// The owner of a conflicting lock (NFS4_OPAQUE_LIMIT).

@@ -36,7 +36,8 @@ impl<'a> Compound<'a> {
         Ok(CreateOk { change, set })
     }
 
-    /// Makes a file for CREATE or OPEN. Below a default ACL the umask does not count (RFC 8275).
+    /// Creates a file for CREATE or OPEN. In a directory with a default ACL, the umask is ignored
+    /// (RFC 8275).
     pub(super) async fn make(
         &self,
         dir: &Object,
@@ -137,6 +138,6 @@ impl<'a> Compound<'a> {
 pub(super) struct Changing<'a> {
     pub(super) object: Object,
     change: Change<'a>,
-    /// Its change attribute.
+    /// The file's change attribute before the change.
     before: u64,
 }

@@ -1,4 +1,4 @@
-//! Which handler each operation has.
+//! Finds the handler of each operation, decodes its arguments, and encodes its results.
 
 use flitfs_nfs::v4::{Opcode, Status};
 use flitfs_runtime::pin_in_place;
@@ -12,7 +12,7 @@ impl Compound<'_> {
             return Err(Status::DELAY.into());
         }
 
-        // An operation that never waits.
+        // Runs an operation that never waits.
         macro_rules! run_now {
             ($handler:ident) => {{
                 let arguments = self.arguments()?;
@@ -20,7 +20,8 @@ impl Compound<'_> {
                 self.put_results(&results)
             }};
         }
-        // One that may. Its future is boxed, or every call would be as large as the largest.
+        // Runs an operation that may wait. Its future is boxed, because otherwise every call's
+        // future would be as large as that of the largest operation.
         macro_rules! run {
             ($handler:ident) => {{
                 let operation = pin_in_place(|| async {
@@ -31,14 +32,14 @@ impl Compound<'_> {
                 operation.await
             }};
         }
-        // One that has an effect.
+        // Runs an operation that has an effect and may wait.
         macro_rules! change {
             ($handler:ident) => {{
                 self.prepare_change()?;
                 run!($handler)
             }};
         }
-        // One that has an effect and never waits.
+        // Runs an operation that has an effect and never waits.
         macro_rules! change_now {
             ($handler:ident) => {{
                 self.prepare_change()?;
@@ -107,7 +108,8 @@ impl Compound<'_> {
             Opcode::SETXATTR => change!(set_xattr),
             Opcode::REMOVEXATTR => change!(remove_xattr),
 
-            // Those of NFSv4.0 alone, pNFS, named attributes, and the other optional ones.
+            // The operations that only NFSv4.0 has, and the optional ones such as pNFS and named
+            // attributes.
             _ => Err(Status::NOTSUPP.into()),
         }
     }

@@ -112,7 +112,8 @@ impl<'a> Compound<'a> {
         self.check_room(0)
     }
 
-    /// RFC 8881 §18.46.3, and §18.34.3 for BIND_CONN_TO_SESSION.
+    /// Checks that the operation may stand where it does in the call (RFC 8881 §18.46.3, and
+    /// §18.34.3 for BIND_CONN_TO_SESSION).
     fn check_position(&self, opcode: Opcode) -> Result<(), Status> {
         let is_first = self.begun == 1;
         match opcode {

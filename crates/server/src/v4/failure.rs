@@ -7,14 +7,15 @@ use flitfs_xdr::{self as xdr, Encode, Message};
 use crate::export::HandleError;
 use crate::state::{self, Limit, limits};
 
-/// An operation's results.
+/// An operation's results, or why it failed.
 pub(super) type Reply<T = ()> = Result<T, Failure>;
 
 #[derive(Debug)]
 pub(super) enum Failure {
     Status(Status),
+    /// A limit was reached. The client gets `NOSPC`, and the limit is logged.
     Full(Limit),
-    /// A status that results follow.
+    /// A status that is followed by results, such as LOCK's `DENIED`.
     WithBody(Status, Box<Message>),
 }
 

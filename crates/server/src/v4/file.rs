@@ -27,8 +27,9 @@ impl Compound<'_> {
         Ok(ReadOk { eof, data })
     }
 
-    /// Data that is sent from the file is read only with the reply, so nothing may come after it
-    /// that could change the file, or free a lock on it.
+    /// Reads for READ and READ_PLUS. Data that is sent straight from the file is read only when the
+    /// reply goes out. So that is allowed only if no later operation could change the file, or free
+    /// a lock on it.
     pub(super) async fn read_data(
         &self,
         file: &Object,

@@ -1,4 +1,4 @@
-//! The current and the saved filehandle (RFC 8881 §16.2.3.1), and the operations that move them.
+//! The operations that set and read the current and the saved filehandle (RFC 8881 §16.2.3.1).
 
 use flitfs_fs::{Attributes, FileType};
 use flitfs_nfs::v4::{Flavor, Handle, Lookup, PutFh, SecInfo, SecInfoNoName, Status};
@@ -26,7 +26,7 @@ impl Compound<'_> {
         Ok(self.handle(&self.current()?.id))
     }
 
-    /// The very bytes that NFSv3 has for the file.
+    /// The file's handle, which has the same bytes as in NFSv3.
     pub(super) fn handle(&self, id: &FileId) -> Handle {
         convert::handle(self.request.handle(id))
     }
@@ -79,7 +79,7 @@ impl Compound<'_> {
         Ok(self.flavors(&id))
     }
 
-    /// In the order of preference. A call under AUTH_NONE counts as `nobody`'s.
+    /// The security flavors for a file, best first. A call under AUTH_NONE counts as `nobody`'s.
     fn flavors(&self, id: &FileId) -> &'static [Flavor<'static>] {
         if self.request.needs_credentials(id) {
             &[Flavor::Sys]
@@ -97,7 +97,8 @@ impl Compound<'_> {
     }
 }
 
-/// A client that walks a path is told of a symlink apart from other files, so that it can follow it.
+/// Fails with `SYMLINK` rather than `NOTDIR`, so that a client that walks a path knows to follow
+/// the link.
 pub(super) fn ensure_no_symlink(file: &Attributes) -> Result<(), Status> {
     match file.file_type {
         FileType::Symlink => Err(Status::SYMLINK),

@@ -34,13 +34,15 @@ impl Compound<'_> {
         let mut is_full = false;
         let mut eof = false;
         let mut mounts_deadline = None;
-        // A page may not be empty, and all that was listed may have been removed since.
+        // A page before the end must not be empty. So list again if all the listed entries have
+        // been removed meanwhile.
         while page.len() == start && !is_full && !eof {
             let mut listing = Listing::new(room, entry_bytes, !mask.is_empty());
             self.request.read_dir(&dir, after, &mut listing).await?;
             for entry in listing.iter() {
                 let before = page.position();
-                // A mount may hang. The client can do without its attributes if it takes an error.
+                // A mounted file system may hang. If the client accepts an error in place of an
+                // entry's attributes, the wait for them is bounded.
                 let deadline = if entry.is_mount_point && mask.contains(Bitmap::RDATTR_ERROR) {
                     Some(*mounts_deadline.get_or_insert(Instant::now() + MOUNTS_WAIT_MAX))
                 } else {
@@ -87,7 +89,7 @@ impl Compound<'_> {
         };
         let attributes = match described {
             Ok(attributes) => attributes,
-            // It was removed just now.
+            // The entry was removed just now.
             Err(failure) if failure.status() == Status::NOENT => return Ok(()),
             Err(failure) if mask.contains(Bitmap::RDATTR_ERROR) => Attributes {
                 rdattr_error: Some(NfsStat(Err(failure.status()))),
@@ -118,7 +120,8 @@ impl Compound<'_> {
 }
 
 const VERIFIER: Verifier = [0; 8];
-/// What precedes an entry's name: the word that says that it follows, its cookie and its length.
+/// The bytes before an entry's name: the flag that says that an entry follows, its cookie, and the
+/// name's length.
 const ENTRY_BYTES: usize = 4 + 8 + 4;
 /// The end of the list, and `eof`.
 const END_BYTES: usize = 8;

@@ -115,7 +115,7 @@ impl Compound<'_> {
         Failure::with_body(Status::DENIED, &denied)
     }
 
-    /// What the caller is told of the owner of a lock, which is `None` for a local process.
+    /// What the caller is told about a lock's `owner`, which is `None` for a local process.
     fn shown_owner<'o>(&self, owner: Option<&'o LockOwner>) -> StateOwner<'o> {
         let (id, name) = owner.map_or((0, &[][..]), |owner| (owner.client.id, &owner.name));
         // Another client's ID would let the caller act as that client.
@@ -150,5 +150,6 @@ fn range(LockRange { offset, length }: LockRange) -> Result<ByteRange, Status> {
     })
 }
 
-/// A [`LockDenied`] without its owner's name, but with the most padding that this can need.
+/// The size of a [`LockDenied`] without its owner's name, but with the most padding that the name
+/// can need.
 const DENIED_BYTES: usize = 35;

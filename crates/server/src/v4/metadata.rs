@@ -24,7 +24,7 @@ impl Compound<'_> {
     pub(super) async fn set_attr(&mut self, call: SetAttr<'_>) -> Reply<Bitmap> {
         let place = self.current()?;
         self.ensure_supported(&call.attributes)?;
-        // It has a meaning only for a new file (RFC 8275).
+        // `mode_umask` has a meaning only for a new file (RFC 8275).
         if call.attributes.mode_umask.is_some() {
             return Err(Status::INVAL.into());
         }

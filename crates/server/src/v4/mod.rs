@@ -1,8 +1,11 @@
 //! The NFSv4.1 and 4.2 front end (RFC 8881, 7862, 8276).
 //!
-//! `compound` runs the operations of a call, and `dispatch` finds each one's handler. A handler is
-//! a method of [`Compound`] that asks the export, as in NFSv3, and returns its results. What
-//! clients hold is in [`crate::state`]; only their IDs and sessions are kept here.
+//! `execute` runs the operations of a call, and `dispatch` finds each one's handler. A handler is a
+//! method of [`Compound`] that asks the export, as in NFSv3, and returns its results. The handlers
+//! are in one file for each kind of operation.
+//!
+//! What clients hold is in [`crate::state`]. Only their IDs and sessions are kept here, in
+//! `session`.
 
 mod acl;
 mod attributes;

@@ -1,8 +1,8 @@
 //! OPEN, OPEN_DOWNGRADE and CLOSE (RFC 8881 §18.16, §18.18, §18.2).
 //!
-//! OPEN finds or makes its file, passes the permission check, and claims its share. Only then does
-//! it truncate, so that a refusal loses nothing. `DELAY` promises that nothing was done, so an OPEN
-//! that has made its file waits for whatever is in its way.
+//! OPEN finds or creates its file, passes the permission check, and reserves its share. Only then
+//! does it truncate, so that a refusal loses no data. `DELAY` promises that nothing was done, so an
+//! OPEN that has created its file waits for whatever is in its way.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,16 +18,17 @@ use super::{Compound, Reply, convert, filehandle};
 use crate::export::{FileId, Object};
 use crate::state::{self, Client, Grant, Io, Opening, ReclaimLevel, Share, StateidLookup};
 
-/// The file that an OPEN means, and what became of its directory.
+/// The file that an OPEN names, and how its directory changed.
 struct Found {
     id: FileId,
     change: ChangeInfo,
     is_new: bool,
     must_truncate: bool,
+    /// The attributes that the OPEN has set, or will set by truncating.
     set: Bitmap,
 }
 
-/// An open that is in the table.
+/// An open that has been entered in the stateid table.
 struct Opened {
     file: Object,
     grant: Grant,
@@ -78,7 +79,8 @@ impl Compound<'_> {
         self.announce(stateid)
     }
 
-    /// A file that stayed open for writing could be neither run nor delegated.
+    /// Opens the file again, read-only, for a downgrade that gives up writing. A file that stayed
+    /// open for writing could be neither executed nor delegated.
     async fn reopen_for_reading(&self, at: StateidLookup, share: Share) -> Option<Grant> {
         let old = self.state().stateids().grant(at, Io::Read).ok()?;
         if share.access().write || !self.is_opener(&old) {
@@ -94,7 +96,7 @@ impl Compound<'_> {
         self.announce(Stateid::INVALID)
     }
 
-    /// Checks all that can be checked before the file is made.
+    /// Makes every check that is possible before the file is created.
     async fn admit(&self, client: &Arc<Client>, call: &Open<'_>, share: Share) -> Reply {
         let state = self.state();
         let recovery = &state.recovery;
@@ -121,7 +123,8 @@ impl Compound<'_> {
             };
             recovery.make_way_for(collides_from).await?;
         }
-        // A client may have to open a file before it can return the delegation that we want back.
+        // A client may have to open a file before it can return a recalled delegation, so such an
+        // open is exempt from the client's share of descriptors.
         let is_delegated = matches!(
             call.claim,
             Claim::DelegateCurrent(..) | Claim::DelegateCurrentFh(_)
@@ -129,10 +132,11 @@ impl Compound<'_> {
         Ok(state.check_room_for_open(client, !is_delegated).await?)
     }
 
-    /// Finds or makes the file, and resolves it unless it is new.
+    /// Finds or creates the file, and resolves it unless it is new.
     ///
-    /// A name that is replaced just after its lookup leads to a file that is gone. The client has
-    /// no handle of that one, and would take `STALE` to mean the directory.
+    /// If the name is replaced just after its lookup, the file that was found is gone. The client
+    /// has no handle of that file, and would take `STALE` to mean the directory. So the lookup is
+    /// repeated.
     async fn find_regular(&self, place: FileId, call: &Open<'_>) -> Reply<(Found, Option<Object>)> {
         let mut gone = None;
         loop {
@@ -189,7 +193,7 @@ impl Compound<'_> {
             if !is(&created, Status::EXIST) {
                 return created;
             }
-            // Somebody made it just now, and may have removed it again.
+            // Somebody else created the file just now, and may have removed it again.
             existing = self.find_existing(dir, name).await;
             if is(&existing, Status::NOENT) {
                 return Err(Status::DELAY.into());
@@ -227,7 +231,8 @@ impl Compound<'_> {
         })
     }
 
-    /// Opens a file that this call has made, and so waits where another would answer `DELAY`.
+    /// Opens a file that this call has created. It is too late to answer `DELAY`, so this waits
+    /// instead.
     async fn open_new(
         &self,
         claim: &Claim<'_>,
@@ -240,7 +245,8 @@ impl Compound<'_> {
             Ok((file, grant))
         })
         .await?;
-        // The file stays open meanwhile, since the descriptors that were prepared go with it.
+        // The file stays open between tries, because closing it would give up the descriptors that
+        // were reserved for it.
         let claiming = || self.claim_share(claim, opening, found, &grant);
         let claimed = outwait_delay(opening.client, claiming).await;
         Opened::new(file, grant, claimed).await
@@ -400,7 +406,8 @@ fn is<T>(reply: &Reply<T>, status: Status) -> bool {
     matches!(reply, Err(failure) if failure.status() == status)
 }
 
-/// The share in the words of an OPEN, whose wishes for a delegation are checked and left out.
+/// The share that an OPEN's `access` and `deny` ask for. The bits of `access` that ask for a
+/// delegation are checked, and then left out.
 fn share(access: u32, deny: u32) -> Result<Share, Status> {
     let wishes = Open::WANT_MASK | Open::WANT_SIGNAL | Open::WANT_PUSH;
     if access & Open::WANT_MASK > Open::WANT_CANCEL {

@@ -39,7 +39,7 @@ impl<'a> Compound<'a> {
         }
         match call.protection {
             Protection::None => {}
-            // It needs RPCSEC_GSS with integrity.
+            // SP4_MACH_CRED needs RPCSEC_GSS with integrity.
             Protection::MachineCredential(_) => return Err(Status::INVAL.into()),
             Protection::Ssv { .. } => return Err(Status::ENCR_ALG_UNSUPP.into()),
         }
@@ -90,7 +90,7 @@ impl<'a> Compound<'a> {
                 && let Ok(session) = clients.session(&results.session)
             {
                 state.start_lease(&session.client);
-                // A retry may come on a new connection, which the client then takes for bound.
+                // A retry may come on a new connection, which the client then assumes to be bound.
                 session.set_callbacks(&call.callbacks);
                 let carries_callbacks = results.flags & CreateSession::CONN_BACK_CHAN != 0;
                 session.bind(self.call.backchannel, host, carries_callbacks);
@@ -113,7 +113,7 @@ impl<'a> Compound<'a> {
         Ok(results)
     }
 
-    /// §18.34. A connection carries calls whatever it is bound as.
+    /// §18.34. A connection may carry calls whichever direction it is bound for.
     pub(super) fn bind_conn_to_session(
         &mut self,
         call: BindConnToSession,
@@ -184,7 +184,7 @@ impl<'a> Compound<'a> {
         &self.v4.sessions.clients
     }
 
-    /// That of the session in which the call runs.
+    /// The ID of the session in which the call runs.
     fn session_id(&self) -> Option<SessionId> {
         self.slot().ok().map(|slot| slot.session.id)
     }

@@ -79,7 +79,7 @@ impl<'a> Compound<'a> {
             .await?)
     }
 
-    /// Always copies before it replies, and so stops short of a long range.
+    /// Copies synchronously, and so may copy only the start of a long range.
     pub(super) async fn copy(&mut self, call: CopyRange<'_>) -> Reply<CopyOk> {
         if !call.source_servers.is_empty() {
             return Err(Status::NOTSUPP.into());

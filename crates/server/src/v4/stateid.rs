@@ -9,14 +9,16 @@ use crate::export::{FileId, Object};
 use crate::state::{self, Grant, Io, ReclaimLevel, StateidLookup};
 
 impl Compound<'_> {
-    /// A file that is open outlives its names.
+    /// Resolves a file. One that a client has open is found through that open, so it outlives its
+    /// names.
     pub(super) async fn resolve(&self, id: FileId) -> Reply<Object> {
         let open = self.state().stateids().any_open(&id);
         if let Some(open) = open {
             return Ok(self.request.resolve_through(&open).await?);
         }
         let file = self.request.resolve(id).await;
-        // Linux asks for the attributes ahead of CLOSE, which it would now never reach.
+        // Linux puts a GETATTR ahead of CLOSE. That fails from now on, so the CLOSE would never
+        // run.
         if let (Err(Error::Stale), Ok(client)) = (&file, self.client()) {
             Box::pin(self.state().close_lost(client.id, id)).await;
             return Err(Error::Stale.into());
@@ -24,7 +26,7 @@ impl Compound<'_> {
         Ok(file?)
     }
 
-    /// Resolves the file at `place` for I/O under `stateid`.
+    /// Resolves a regular file for I/O under `stateid`.
     pub(super) async fn regular_file(
         &self,
         place: &Place,
@@ -44,9 +46,10 @@ impl Compound<'_> {
         self.resolve_grant(&grant).await
     }
 
-    /// Looks a stateid up again without the courtesy clients that were in its way, if any were.
+    /// Handles a failed look-up. If a share reservation was in the way, evicts the courtesy clients
+    /// that have one, and looks again.
     async fn retry_grant(&self, at: StateidLookup, io: Io, error: state::Error) -> Reply<Grant> {
-        // The type of the file is the more useful complaint.
+        // If the file is not a regular one, that is the more useful error.
         self.regular(at.file).await?;
         if error != state::Error::Locked {
             return Err(error.into());
@@ -122,13 +125,13 @@ impl Compound<'_> {
         grant.opener == Some(self.request.uid(&grant.file.id))
     }
 
-    /// `stateid`, for the current file.
+    /// The look-up of `stateid` for the current file.
     pub(super) fn stateid_lookup(&self, stateid: Stateid) -> Result<StateidLookup, Status> {
         self.stateid_lookup_at(self.current()?, stateid)
     }
 
-    /// Like [`Self::stateid_lookup`], but the current stateid keeps its sequence number: CLOSE and
-    /// OPEN_DOWNGRADE must not end an OPEN that they did not see.
+    /// Like [`Self::stateid_lookup`], but the current stateid keeps its seqid. CLOSE and
+    /// OPEN_DOWNGRADE must not undo an OPEN that they did not see.
     pub(super) fn exact_lookup(&self, stateid: Stateid) -> Result<StateidLookup, Status> {
         match self.current()?.stateid {
             Some(current) if stateid == Stateid::CURRENT => self.stateid_lookup(current),
@@ -155,7 +158,7 @@ impl Compound<'_> {
     }
 }
 
-/// Puts the current stateid in the place of the one that stands for it (RFC 8881 §8.2.3).
+/// Replaces the special value [`Stateid::CURRENT`] with the current stateid (RFC 8881 §8.2.3).
 fn actual(place: Option<&Place>, stateid: Stateid) -> Result<Stateid, Status> {
     if stateid != Stateid::CURRENT {
         return Ok(stateid);

@@ -35,7 +35,7 @@ impl Compound<'_> {
         Ok(self.end_change(file).await)
     }
 
-    /// A cookie counts the names before it, in sorted order.
+    /// A cookie is the number of names already listed, in sorted order.
     pub(super) async fn list_xattrs(&mut self, call: ListXattrs) -> Reply<Message> {
         let all = self.request.xattr_names(&self.object().await?).await?;
         let rest = usize::try_from(call.cookie)

@@ -1,13 +1,15 @@
-//! Byte-range locks, by file and owner. They depend neither on stateids nor on leases.
+//! Byte-range locks, by file and owner. Stateids are unknown here.
 //!
-//! Each lock is kept twice: here, to name its owner to whoever it denies, and by the back end, so
-//! that it holds against local processes. One mutex per file keeps the two in step. The back end
-//! has one holder for each file, with the locks of all owners merged: a local file can be watched
-//! for opens only while the server has it open just once.
+//! Each lock is kept twice. This table knows its owner, so that a client which is denied can be
+//! told who is in the way. The back end holds it too, so that it keeps local processes out. One
+//! mutex for each file keeps the two in step. The back end has one holder for each file, with the
+//! locks of all owners merged, because a local file can be watched for opens only while the server
+//! has it open just once.
 //!
-//! A denied client polls, Linux as seldom as every 30 s once it expects to be told. So one that
-//! waits for another client is told when that lets go. Nothing tells us when a local process does,
-//! so one that waits for that is told to ask again after a moment.
+//! A client that is denied a lock polls for it. Linux polls as seldom as every 30 s once it expects
+//! to be notified. So a client that waits for another client is notified when that one unlocks.
+//! Nothing tells the server when a local process unlocks, so a client that waits for one is told to
+//! ask again after a moment.
 
 mod ranges;
 mod table;
@@ -28,7 +30,9 @@ use crate::export::{FileId, OpenFile, RequestContext};
 /// The locks of all files.
 pub(super) struct Locks {
     files: Mutex<foldhash::HashMap<FileId, File>>,
+    /// How many ranges are locked, by all clients in all files.
     ranges: AtomicUsize,
+    /// Bounds the number of waiters in all files.
     waiters: Arc<Semaphore>,
     on_event: Arc<dyn Fn(LockEvent) + Send + Sync>,
 }
@@ -41,11 +45,11 @@ pub(super) enum LockEvent {
     NotifyWaiter(Waiter, Duration),
 }
 
-/// A file that has locks, or whose table is in use.
+/// A file that has locks, or whose mutex is in use.
 #[derive(Default)]
 struct File {
     table: Arc<tokio::sync::Mutex<Table>>,
-    /// Those who hold the table's mutex or wait for it.
+    /// How many callers hold the mutex or wait for it.
     users: usize,
 }
 
@@ -59,7 +63,7 @@ pub(crate) struct LockOwner {
 /// A caller's request for a lock.
 pub(crate) struct LockRequest<'a> {
     pub(crate) request_context: &'a RequestContext<'a>,
-    /// The file, open for the access that the lock takes. It need not outlive the request.
+    /// The file, opened for the access that the lock needs. It need not outlive the request.
     pub(crate) file: &'a OpenFile,
     pub(crate) wanted: Lock,
     /// Whether the owner is to be told when to ask again, if it is denied.
@@ -67,7 +71,7 @@ pub(crate) struct LockRequest<'a> {
     pub(crate) is_reclaim: bool,
 }
 
-/// A lock that is in the way, and its owner unless that is a local process.
+/// A lock that is in the way of a request.
 pub(crate) struct Conflict {
     pub(crate) lock: Lock,
     /// `None` if a local process holds the lock.
@@ -85,7 +89,7 @@ impl Locks {
         }
     }
 
-    /// Waits until nobody else is using the locks of a file.
+    /// Takes the mutex of a file's locks.
     pub(super) async fn of(&self, id: FileId) -> FileLocks<'_> {
         let table = {
             let mut files = self.files.lock();
@@ -102,7 +106,8 @@ impl Locks {
     }
 }
 
-/// Counts as one of [`File::users`] until it is dropped.
+/// Counts as one of [`File::users`] until it is dropped. The last one forgets a file that has no
+/// locks.
 struct User<'a> {
     locks: &'a Locks,
     id: FileId,

@@ -15,19 +15,20 @@ use crate::export::{LockHolder, Object, RequestContext};
 use crate::state::client::ClientId;
 use crate::state::{Client, Result, limits};
 
-/// Sole use of the locks of one file.
+/// Exclusive access to the locks of one file.
 pub(in crate::state) struct FileLocks<'a> {
-    /// Dropped before `user`, which looks whether the table is empty.
+    /// This must be dropped before `user`, which takes the mutex to see whether any locks are left.
     table: OwnedMutexGuard<Table>,
     user: User<'a>,
 }
 
 #[derive(Default)]
 pub(super) struct Table {
-    /// An owner without a range is left out.
+    /// The locks of each owner. An owner without any is left out.
     held: BTreeMap<OwnerKey, Held>,
-    /// Tells when a local process opens the file. It lasts while a courtesy client has a lock.
+    /// Reports when a local process opens the file. It lasts while a courtesy client has a lock.
     watch: Option<Watch>,
+    /// Holds the locks of all owners in the back end.
     holder: LockHolder,
     waiters: VecDeque<Waiter>,
 }
@@ -70,7 +71,7 @@ impl<'a> FileLocks<'a> {
         self.clients(|held| held.owner.client.lease.may_be_evicted())
     }
 
-    /// What is in the way of `wanted`, here or in the back end.
+    /// A lock that is in the way of `wanted`, here or in the back end.
     pub(in crate::state) async fn test(
         &self,
         request_context: &RequestContext<'_>,
@@ -130,7 +131,7 @@ impl<'a> FileLocks<'a> {
         }
     }
 
-    /// Frees the locks of all the owners of `client`, and forgets those that wait.
+    /// Frees the locks of all the owners of `client`, and forgets its waiters.
     pub(in crate::state) async fn release_client(&mut self, client: ClientId) {
         self.table
             .waiters
@@ -145,10 +146,11 @@ impl<'a> FileLocks<'a> {
         }
     }
 
-    /// Has [`LockEvent::LocalOpen`] posted when a local process opens the file, if a courtesy client has a
-    /// lock on it. Returns false if one may have it open already.
+    /// If a courtesy client has a lock on the file, arranges for [`LockEvent::LocalOpen`] to be
+    /// reported when a local process opens it. Returns false if a local process may have it open
+    /// already.
     ///
-    /// Those who wait for such a lock are told to ask again.
+    /// The waiters for a courtesy client's lock are told to ask again.
     pub(in crate::state) async fn watch_opens(&mut self) -> bool {
         if !self.table.has_courtesy_client() {
             return true;
@@ -179,7 +181,8 @@ impl<'a> FileLocks<'a> {
         held.map(|held| held.owner.client.clone()).collect()
     }
 
-    /// Takes a lock that no client is in the way of, unless a local process is.
+    /// Takes a lock that no client's lock conflicts with. Returns the lock of a local process if
+    /// that is in the way.
     async fn take(
         &mut self,
         owner: &LockOwner,
@@ -193,7 +196,8 @@ impl<'a> FileLocks<'a> {
             ..
         } = *request;
         let Table { held, holder, .. } = &mut *self.table;
-        // Boxed, or the compiler cannot tell that the future is `Send`.
+        // The iterator is boxed, because otherwise the compiler cannot tell that the future is
+        // `Send`.
         let held: Box<dyn Iterator<Item = Lock> + Send> =
             Box::new(held.values().flat_map(|held| held.ranges.iter()));
         let local = request_context.lock(file, holder, wanted, held).await;
@@ -204,7 +208,8 @@ impl<'a> FileLocks<'a> {
         Ok(local?.map(|lock| Conflict { lock, owner: None }))
     }
 
-    /// Past the limits an owner is not told, and falls back on polling.
+    /// Arranges for `owner` to be told when to ask again. Beyond the limits on waiters, some are
+    /// not told, and fall back on polling.
     fn wait(&mut self, owner: &LockOwner, file: Handle, wanted: Lock, conflict: &Conflict) {
         let locks = self.user.locks;
         let waiters = &mut self.table.waiters;
@@ -249,7 +254,8 @@ impl<'a> FileLocks<'a> {
         Ok(limits::RANGES.check(self.user.locks.ranges.load(Relaxed))?)
     }
 
-    /// Changes what `owner` has, and all that depends on that.
+    /// Changes the ranges of `owner`, and then updates the counts, the watch, the holder and the
+    /// waiters.
     async fn change(&mut self, owner: &LockOwner, change: impl FnOnce(&mut Ranges)) {
         let client = &owner.client.locks;
         let file = self.user.id;
@@ -273,7 +279,7 @@ impl<'a> FileLocks<'a> {
         }
         self.unwatch_if_needless();
         self.close_if_empty().await;
-        // Even a new lock may have replaced an exclusive one.
+        // Even a new lock can unblock a waiter, since it may have replaced an exclusive one.
         self.wake();
     }
 
@@ -311,7 +317,7 @@ impl Table {
             .any(|held| held.owner.client.lease.is_courtesy())
     }
 
-    /// Unlocks in the back end what `owner` has of `range` and no other owner shares.
+    /// Unlocks in the back end those bytes of `range` that only `owner` has locked.
     async fn unlock_unshared(&self, owner: &LockOwner, range: ByteRange) -> fs::Result<()> {
         if self.held.len() == 1 {
             return self.holder.unlock(range).await;
@@ -344,4 +350,5 @@ const WHOLE_FILE: ByteRange = ByteRange {
     last: u64::MAX,
 };
 const FILE_WAITERS_MAX: usize = 512;
+/// How soon a waiter for a local process's lock is told to ask again.
 const LOCAL_RETRY: Duration = Duration::from_millis(100);

@@ -1,4 +1,4 @@
-//! What is kept in memory so that a client which the server holds up can reclaim late.
+//! What the server remembers so that a client which it has held up can reclaim late.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -10,9 +10,11 @@ use crate::state::{Name, ReclaimLevel};
 /// When the server last held up each client that has not finished reclaiming.
 #[derive(Default)]
 pub(super) struct Delays {
-    /// By their names [without the server](Name::without_server), as a record may not have that.
+    /// The keys are names [without the server owner](Name::without_server), because a stored record
+    /// may lack that.
     clients: HashMap<Name, Instant>,
-    /// When some host was last not read. It may be that of any client which has yet to call.
+    /// When the server was last not reading some host's calls. Any client that has yet to call may
+    /// be on that host.
     any_host: Option<Instant>,
 }
 
@@ -30,6 +32,7 @@ impl Delays {
         self.any_host.take_if(|at| now >= *at + age);
     }
 
+    /// Whether the server may have held this client up recently.
     pub(super) fn includes(&self, name: &Name) -> bool {
         self.any_host.is_some() || self.clients.contains_key(&name.without_server())
     }
@@ -38,11 +41,11 @@ impl Delays {
 /// The files that were locked or reserved while late clients could still reclaim, each with the
 /// lowest level of reclaim that could collide with that.
 ///
-/// They go by the back end's id alone, since exports that overlap share their locks.
+/// Files are known by the back end's ID alone, because exports that overlap share their locks.
 #[derive(Default)]
 pub(super) struct Conflicts {
     files: HashMap<FileId, ReclaimLevel>,
-    /// The same for all the files that found no room.
+    /// The lowest level among the files that did not fit in `files`. It applies to every file.
     overflow: Option<ReclaimLevel>,
 }
 

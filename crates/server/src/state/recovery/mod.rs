@@ -1,8 +1,8 @@
 //! Who may reclaim after a restart, and what must wait for them (RFC 8881 §8.4.2, §8.4.3).
 //!
-//! A client that holds state has a record on disk, which says what its [`ReclaimLevel`] is. The
-//! records that a server finds when it starts are the clients that it awaits, and the grace period
-//! lasts as long as there are any. Only requests that could collide with their reclaims wait.
+//! A client that holds state has a record on disk, which gives its [`ReclaimLevel`]. A server
+//! awaits the clients whose records it finds when it starts, and the grace period lasts as long as
+//! any are awaited. Only requests that could collide with their reclaims have to wait.
 //!
 //! Two rules keep a reclaim from succeeding after somebody else could have had the lock:
 //!
@@ -10,19 +10,21 @@
 //! - A record is removed before its client's state is taken away, and before a grace period that
 //!   its client missed is over.
 //!
-//! A courtesy client may reclaim too, but nobody waits for it: the first request that could collide
-//! with its reclaim removes its record.
+//! A courtesy client may reclaim too, but nobody waits for it. The first request that could collide
+//! with its reclaims removes its record.
 //!
-//! Linux reclaims one file after another, so one stalled export keeps it from all the others. A
-//! client's time to reclaim therefore starts again whenever the server holds it up. But others wait
-//! for two grace periods at most, and a client that is still awaited then is *late*. A request that
-//! could collide with its reclaims removes its record, as the next server could not tell which are
-//! safe. This server can, and grants those that nothing has collided with (§8.4.2.1).
+//! Linux reclaims one file after another, so one stalled export keeps it from reclaiming in all the
+//! others. A client's time to reclaim therefore starts again whenever the server holds it up. But
+//! other clients wait for two grace periods at most, and a client that is still awaited then is
+//! *late*. A request that could collide with a late client's reclaims removes its record from the
+//! disk, because the next server could not tell which reclaims are safe. This server remembers the
+//! collisions, and still grants the reclaims that have none (§8.4.2.1).
 //!
-//! Giving state up lowers a record too, but lazily, as that only spares the next server a wait.
+//! When a client gives state up, its record is lowered too. That is done lazily, since it only
+//! spares the next server a wait.
 //!
-//! One thread writes the records, in the order of asking. A call that changes none reads only
-//! atomics, and so does not wait even if the disk has stalled.
+//! One thread writes the records, in the order of the requests. A call that changes no record reads
+//! only atomics, and so does not wait even if the disk has stalled.
 
 mod late;
 mod records;
@@ -40,9 +42,10 @@ use super::stateids::StateidTable;
 use super::{Client, Error, ReclaimLevel, Result};
 use crate::export::FileId;
 
+/// The async front of [`Records`], which hands whatever may touch the disk to the writer thread.
 pub(crate) struct Recovery {
     records: Arc<Records>,
-    /// Says what a client holds at the moment that its record is written.
+    /// The writer reads this to learn what a client holds at the moment that its record is written.
     stateids: Arc<RwLock<StateidTable>>,
     writer: Workers,
 }
@@ -67,7 +70,9 @@ impl Recovery {
         self.records.is_in_grace()
     }
 
-    /// Holds a request back while a client of at least this level may still reclaim.
+    /// Fails with [`Error::Grace`] while the server waits for a client of at least this level.
+    /// Otherwise removes the records of courtesy and late clients of such a level, so that the
+    /// request may go ahead.
     pub(crate) async fn make_way_for(&self, level: ReclaimLevel) -> Result {
         if self.records.check_way(level)? {
             self.run(move |records| records.make_way_for(level)).await?;
@@ -83,8 +88,9 @@ impl Recovery {
         Ok(())
     }
 
-    /// Checks that `client` may reclaim something of this level on `file`. A reclaim may wait for
-    /// long, so it is checked again once nothing that collides can be granted.
+    /// Checks that `client` may reclaim state of this level on `file`. A reclaim may wait for a
+    /// long time, so callers check again once they have shut out the requests that could collide
+    /// with it.
     pub(crate) fn check_reclaim(
         &self,
         client: &Arc<Client>,
@@ -95,8 +101,9 @@ impl Recovery {
         self.run(move |records| records.check_reclaim(&client, &file.in_back_end(), level))
     }
 
-    /// Notes a new lock or share reservation, with which reclaims from this level on could collide.
-    /// Call it while that keeps them out.
+    /// Notes a new lock or share reservation on `file`, with which reclaims of at least this level
+    /// could collide. Call this while still holding the file's mutex or the reservation, so that no
+    /// reclaim slips in between.
     pub(crate) fn note_conflict(&self, file: FileId, level: ReclaimLevel) {
         self.records.note_conflict(file.in_back_end(), level);
     }
@@ -111,11 +118,12 @@ impl Recovery {
         self.records.note_pause(now);
     }
 
-    /// Ends the reclaims of `client`.
+    /// RECLAIM_COMPLETE.
     pub(crate) async fn complete(&self, client: &Arc<Client>) -> Result {
         if !self.is_in_grace() {
             client.recovery.complete()?;
-            // It has what it reclaimed before the grace period ran out.
+            // The client keeps what it reclaimed before the grace period ran out, so its record
+            // must cover that.
             self.raise(client, held(&self.stateids, client)).await;
             return Ok(());
         }
@@ -132,21 +140,21 @@ impl Recovery {
         }
     }
 
-    /// Lowers the record of a client that has held less since the last review.
+    /// Lowers the record of a client that has held less than it says ever since the last review.
     pub(super) async fn review(&self, client: &Arc<Client>) {
         if client.recovery.may_lower(held(&self.stateids, client)) {
             self.settle(client).await;
         }
     }
 
-    /// Makes the record of `client` say just what it holds.
+    /// Makes the record of `client` say exactly what it holds. The job runs even if it is dropped.
     pub(super) fn settle(&self, client: &Arc<Client>) -> Job<()> {
         let client = client.clone();
         let stateids = self.stateids.clone();
         self.run(move |records| records.settle(&client, || held(&stateids, &client)))
     }
 
-    /// Removes the record of `client` until it is next settled.
+    /// Removes the record of `client` until the next [`Self::settle`].
     pub(super) fn suspend(&self, client: &Arc<Client>) -> Job<()> {
         let client = client.clone();
         self.run(move |records| records.settle(&client, || ReclaimLevel::Nothing))
@@ -165,7 +173,7 @@ impl Recovery {
         }));
     }
 
-    /// Waits for [`Self::remove`].
+    /// Waits until `client` has ended and [`Self::remove`] has taken its record off the disk.
     pub(crate) async fn removed(&self, client: &Client) {
         client.recovery.removed.wait().await;
     }
@@ -177,12 +185,12 @@ impl Recovery {
         }
     }
 
-    /// Blocks until all is written, or for `timeout`. Returns whether it is.
+    /// Blocks until all records are written, or for `timeout`. Returns whether they are written.
     pub(super) fn flush(&self, timeout: Duration) -> bool {
         self.writer.wait_until_idle(timeout)
     }
 
-    /// Stands for a state directory that does not answer, until the sender is dropped.
+    /// Simulates a state directory that does not answer, until the sender is dropped.
     #[cfg(test)]
     pub(super) fn stall(&self) -> std::sync::mpsc::Sender<()> {
         let (sender, receiver) = std::sync::mpsc::channel();
@@ -196,6 +204,7 @@ impl Recovery {
     }
 }
 
+/// The level of the state that `client` holds now.
 fn held(stateids: &RwLock<StateidTable>, client: &Client) -> ReclaimLevel {
     let level = stateids.read().reclaim_level(client.id);
     if client.locks.any() && !client.has_revoked() {

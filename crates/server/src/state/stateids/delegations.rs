@@ -17,7 +17,8 @@ use crate::state::{Error, Result};
 
 pub(in crate::state) struct Delegation {
     pub(in crate::state) handle: Handle,
-    /// The client may read, and open for real, after the file has lost its last name.
+    /// The file is kept open, because the client may still read it, or send an OPEN for it, after
+    /// it has lost its last name.
     pub(in crate::state) grant: Grant,
     /// While this lasts, local processes cannot write to the file.
     pub(in crate::state) watch: Option<Watch>,
@@ -44,7 +45,8 @@ pub(in crate::state) struct Recall {
     pub(in crate::state) handle: Handle,
 }
 
-/// When files were last recalled. Those that share a bucket share their fate.
+/// When each file was last recalled. Files are hashed into buckets, so a recall also keeps the
+/// other files of its bucket from being delegated.
 pub(super) struct Contention {
     recalled: Box<[Option<Instant>]>,
     hasher: FixedState,
@@ -93,7 +95,7 @@ impl StateidTable {
         Ok(())
     }
 
-    /// [`Self::check_delegable`] must have passed since the table was locked.
+    /// Adds a delegation. [`Self::check_delegable`] must have passed since the table was locked.
     pub(in crate::state) fn delegate(
         &mut self,
         client: &Arc<Client>,
@@ -119,6 +121,7 @@ impl StateidTable {
             .collect()
     }
 
+    /// Whether any delegation of `client` is being recalled.
     pub(in crate::state) fn has_recalled(&self, client: ClientId) -> bool {
         let mut recalled = self.delegations.iter().filter(|(_, since)| since.is_some());
         recalled.any(|(number, _)| self.entries[number].client.id == client)
@@ -128,14 +131,14 @@ impl StateidTable {
         self.delegations.len() >= DELEGATIONS_MAX
     }
 
-    /// All of a file's delegations are recalled together, so any one tells.
+    /// All of a file's delegations are recalled together, so it is enough to look at one.
     fn is_being_recalled(&self, file: &FileId) -> bool {
         let file = self.files.get(file);
         let any = file.and_then(|file| file.delegations.values().next());
         any.is_some_and(|number| self.delegations[number].is_some())
     }
 
-    /// The file of each delegation, and its client.
+    /// The file and the client of each delegation.
     pub(in crate::state) fn delegated(&self) -> Vec<(FileId, ClientId)> {
         let entries = self.delegations.keys().map(|number| &self.entries[number]);
         let live = entries.filter(|entry| matches!(entry.kind, Kind::Delegation(_)));
@@ -150,7 +153,8 @@ impl StateidTable {
         }
     }
 
-    /// Starts the recall of a file's delegations, unless it has started.
+    /// Marks a file's delegations as recalled, and returns the recalls to send. Returns none if
+    /// they are already being recalled.
     #[must_use]
     pub(in crate::state) fn recall(&mut self, id: &FileId, now: Instant) -> Vec<Recall> {
         let mut recalls = Vec::new();
@@ -172,7 +176,8 @@ impl StateidTable {
         recalls
     }
 
-    /// Takes the watch off `client`'s delegation of a file, which it is about to write to itself.
+    /// Takes the watch off `client`'s delegation of a file, because that client is about to write
+    /// to the file.
     pub(in crate::state) fn unwatch(&mut self, client: ClientId, file: &FileId) -> Option<Watch> {
         let number = self.files.get(file)?.delegations.get(&client)?;
         match &mut self.entries.get_mut(number)?.kind {
@@ -187,7 +192,7 @@ impl StateidTable {
         Ok(self.remove(super::number(at.stateid)))
     }
 
-    /// Gives these clients `time` more to return what was recalled from them.
+    /// Gives these clients `time` more to return their recalled delegations.
     pub(in crate::state) fn prolong_recalls(
         &mut self,
         clients: &HashSet<ClientId>,

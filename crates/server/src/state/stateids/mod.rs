@@ -1,8 +1,11 @@
 //! What each stateid stands for (RFC 8881 §8.2).
 //!
-//! All bookkeeping is in [`StateidTable::attach`] and [`StateidTable::detach`], so an entry is
-//! changed by taking it out and putting it back. Nothing here does I/O or reads a clock: an entry
-//! that is removed goes to the caller, who releases it after unlocking the table.
+//! Each stateid has an [`Entry`], which is also indexed by its client and by its file. Only
+//! [`StateidTable::attach`] and [`StateidTable::detach`] update those indexes, so an entry is
+//! changed by taking it out and putting it back.
+//!
+//! Nothing here does I/O or reads a clock. An entry that is removed goes to the caller, who
+//! releases it after unlocking the table.
 
 mod delegations;
 mod opens;
@@ -27,7 +30,7 @@ use super::{Error, ReclaimLevel, Result, limits};
 use crate::export::{FileId, OpenFile};
 
 pub(crate) struct StateidTable {
-    /// Starts each stateid, and differs for each run of the server.
+    /// The first bytes of every stateid, which differ for each run of the server.
     boot: [u8; 4],
     last: Number,
     entries: foldhash::HashMap<Number, Entry>,
@@ -38,9 +41,11 @@ pub(crate) struct StateidTable {
     contention: Contention,
 }
 
-/// The rest of a stateid. It is never used twice, and is valid only in its own client's sessions.
+/// The last bytes of a stateid. A number is never used twice, and is valid only in the sessions of
+/// its own client.
 type Number = u64;
 
+/// What one stateid stands for.
 pub(super) struct Entry {
     client: Arc<Client>,
     file: FileId,
@@ -50,17 +55,18 @@ pub(super) struct Entry {
 
 enum Kind {
     Open(Open),
+    /// The byte-range locks of one owner, taken through the open with this number.
     Locks {
         open: Number,
         owner: Arc<[u8]>,
     },
     Delegation(Delegation),
-    /// A delegation that was taken away, until the client acknowledges that.
+    /// A revoked delegation, which is kept until the client acknowledges the loss.
     Revoked,
 }
 
 impl Entry {
-    /// The owner of the locks that it stands for, if it does.
+    /// The lock owner, if this is a lock stateid.
     pub(super) fn lock_owner(&self) -> Option<LockOwner> {
         let Kind::Locks { owner, .. } = &self.kind else {
             return None;
@@ -68,7 +74,7 @@ impl Entry {
         Some(LockOwner::new(&self.client, owner.clone()))
     }
 
-    /// Ends its watch and closes its files.
+    /// Closes the entry's files, and ends its watch if it is a delegation.
     pub(super) async fn close(self) {
         match self.kind {
             Kind::Open(open) => Grant::close_all([open.reader, open.writer]).await,
@@ -77,7 +83,7 @@ impl Entry {
         }
     }
 
-    /// What keeps its file alive without a name, if anything does.
+    /// An open file of this entry that keeps the file alive even after its last name is removed.
     fn pin(&self) -> Option<&Arc<OpenFile>> {
         let grants = match &self.kind {
             Kind::Open(open) => [open.reader.as_ref(), open.writer.as_ref()],
@@ -89,23 +95,25 @@ impl Entry {
     }
 }
 
-/// One client's entries.
+/// The index of one client's entries.
 #[derive(Default)]
 struct ClientEntries {
     numbers: foldhash::HashSet<Number>,
+    /// The open stateids, by file and open owner.
     opens: HashMap<(FileId, Arc<[u8]>), Number>,
+    /// The lock stateids, by file and lock owner.
     lockers: HashMap<(FileId, Arc<[u8]>), Number>,
     denying_opens: usize,
     delegations: usize,
     revoked: usize,
-    /// How many of them have an [`Entry::pin`].
+    /// How many of the entries have an [`Entry::pin`].
     pins: usize,
 }
 
-/// One file's entries.
+/// The index of one file's entries.
 #[derive(Default)]
 struct File {
-    /// Opens that are under way.
+    /// How many opens have reserved a share, and are not yet in the table.
     reservations: usize,
     shares: Shares,
     /// The entries that have an [`Entry::pin`].
@@ -136,7 +144,7 @@ impl StateidTable {
         self.numbers_of(client, file).next().is_some()
     }
 
-    /// For how many of `client`'s stateids the back end keeps a file open.
+    /// The number of `client`'s stateids for which the back end keeps a file open.
     pub(super) fn pins(&self, client: ClientId) -> usize {
         self.clients.get(&client).map_or(0, |holder| holder.pins)
     }
@@ -152,7 +160,7 @@ impl StateidTable {
     pub(super) fn reclaim_level(&self, client: ClientId) -> ReclaimLevel {
         match self.clients.get(&client) {
             None => ReclaimLevel::Nothing,
-            // It may think that it holds more than it does (§8.4.3).
+            // The client may believe that it still has what was revoked (§8.4.3).
             Some(holder) if holder.revoked > 0 => ReclaimLevel::Nothing,
             Some(holder) if holder.denying_opens + holder.lockers.len() > 0 => ReclaimLevel::Locks,
             Some(holder) if holder.delegations > 0 => ReclaimLevel::Delegations,
@@ -165,8 +173,8 @@ impl StateidTable {
         self.find_anywhere(client, stateid).map(|_| ())
     }
 
-    /// Checks that `stateid` is of a kind that can be freed. Returns the file and the owner that
-    /// must have no lock on it, or `None` for a revoked delegation.
+    /// Checks that `stateid` is of a kind that can be freed. For a lock stateid, returns its file
+    /// and its owner, who must have no lock left there. For a revoked delegation, returns `None`.
     pub(super) fn check_free(
         &self,
         client: ClientId,
@@ -187,7 +195,7 @@ impl StateidTable {
         Ok(())
     }
 
-    /// Removes all that `client` has of `file`.
+    /// Removes all the entries that `client` has for `file`.
     #[must_use]
     pub(super) fn remove_all(&mut self, client: ClientId, file: &FileId) -> Vec<Entry> {
         let numbers: Vec<_> = self.numbers_of(client, file).collect();
@@ -197,7 +205,7 @@ impl StateidTable {
             .collect()
     }
 
-    /// §8.2.4.
+    /// Validates a stateid as §8.2.4 says, except for which file it belongs to.
     fn find_anywhere(&self, client: ClientId, stateid: Stateid) -> Result<(Number, &Entry)> {
         let number = number(stateid);
         let entry = self.entries.get(&number).ok_or(Error::BadStateid)?;
@@ -233,7 +241,7 @@ impl StateidTable {
         Stateid { seqid, other }
     }
 
-    /// Counts a change to an entry, and returns its stateid as it is now.
+    /// Counts a change to an entry, and returns its new stateid.
     fn advance(&mut self, number: Number) -> Result<Stateid> {
         let entry = self.entries.get_mut(&number).ok_or(Error::BadStateid)?;
         entry.seqid = entry.seqid.checked_add(1).unwrap_or(1);
@@ -241,6 +249,7 @@ impl StateidTable {
         Ok(self.stateid(number, seqid))
     }
 
+    /// Checks that `client` may have one more stateid.
     pub(super) fn check_room(&self, client: &Client) -> Result {
         if client.lease.has_ended() {
             return Err(Error::Expired);
@@ -356,7 +365,7 @@ impl StateidTable {
     }
 }
 
-/// A stateid as a call gives it: in a client's session, and for a file.
+/// A stateid to look up, with the client and the file that it must belong to.
 #[derive(Clone, Copy)]
 pub(crate) struct StateidLookup {
     pub(crate) client: ClientId,

@@ -1,4 +1,4 @@
-//! Opens, and the lock owners that hang from them (RFC 8881 §9).
+//! The stateids of opens, and of the locks that are taken through them (RFC 8881 §9).
 
 use std::sync::Arc;
 
@@ -10,17 +10,18 @@ use crate::state::client::{Client, ClientId};
 use crate::state::locks::LockOwner;
 use crate::state::{Error, Result};
 
-/// All that one owner has opened a file for.
+/// One open owner's open of a file, which sums up all its OPENs of that file.
 pub(super) struct Open {
     pub(super) owner: Arc<[u8]>,
     pub(super) share: Share,
     pub(super) reader: Option<Grant>,
     pub(super) writer: Option<Grant>,
+    /// The lock stateids that were made under this open.
     pub(super) lockers: foldhash::HashSet<Number>,
 }
 
 /// An open file, and the user who passed the permission check for it. Any user of a client can
-/// use its stateids, but all others are judged by the file's mode.
+/// present its stateids, but everyone except the opener is checked against the file's mode.
 #[derive(Clone)]
 pub(crate) struct Grant {
     pub(crate) file: Arc<OpenFile>,
@@ -50,11 +51,11 @@ pub(crate) struct Opening<'a> {
     pub(crate) share: Share,
 }
 
-/// The grants that a change displaced.
+/// The files that a change to an open has replaced or dropped. The caller must close them.
 type Displaced = [Option<Grant>; 2];
 
 impl StateidTable {
-    /// Claims a share until [`Self::unreserve`].
+    /// Reserves a share until [`Self::unreserve`].
     pub(in crate::state) fn reserve(&mut self, opening: &Opening) -> Result {
         let file = self.files.entry(opening.file).or_default();
         if !file.shares.allow(opening.share) {
@@ -77,7 +78,8 @@ impl StateidTable {
         }
     }
 
-    /// Adds to what the owner has open (§9.9). The share must be reserved, and the room checked.
+    /// Adds to what the owner has open (§9.9). The caller must have reserved the share and checked
+    /// the limits.
     pub(in crate::state) fn open(
         &mut self,
         opening: &Opening,
@@ -113,7 +115,8 @@ impl StateidTable {
         })
     }
 
-    /// Narrows an open to `share`, and gives it a file for `reading` if that is a narrower one.
+    /// Narrows an open to `share`. If `reading` is given, it replaces the file that the open reads
+    /// through.
     pub(in crate::state) fn downgrade(
         &mut self,
         at: StateidLookup,
@@ -135,7 +138,7 @@ impl StateidTable {
         })
     }
 
-    /// Ends an open, and like Linux nfsd the locks that were taken through it.
+    /// Ends an open. As in Linux nfsd, this also ends the locks that were taken through it.
     pub(in crate::state) fn close(&mut self, at: StateidLookup) -> Result<Vec<Entry>> {
         let (number, open) = self.find_open(at)?;
         let numbers: Vec<_> = open.lockers.iter().copied().chain([number]).collect();
@@ -155,7 +158,8 @@ impl StateidTable {
         };
         match (io, &open.reader, &open.writer) {
             (Io::Read, Some(grant), _) | (Io::Write, _, Some(grant)) => Ok(grant.clone()),
-            // A client reads in order to write part of a page, but that takes permission.
+            // A client reads through a write-only open in order to write part of a page. Nobody has
+            // passed the check for reading, so there is no opener.
             (Io::Read, None, Some(grant)) => {
                 self.check_unopened(&at.file, io)?;
                 Ok(Grant {
@@ -167,7 +171,7 @@ impl StateidTable {
         }
     }
 
-    /// Checks I/O that no open covers against the opens that there are.
+    /// Checks that no share reservation forbids I/O that has no open of its own.
     pub(crate) fn check_unopened(&self, file: &FileId, io: Io) -> Result {
         let share = io.share();
         let is_allowed = self
@@ -196,14 +200,14 @@ impl StateidTable {
             .collect()
     }
 
-    /// Any descriptor that keeps `file` alive.
+    /// Any open file that keeps `file` alive.
     pub(crate) fn any_open(&self, file: &FileId) -> Option<Arc<OpenFile>> {
         let number = self.files.get(file)?.pins.first()?;
         self.entries[number].pin().cloned()
     }
 
-    /// Ends `client`'s opens of a file that is gone, but for those that keep others out of it.
-    /// That can happen only in a back end that does not keep files open.
+    /// Ends `client`'s opens of a file that is gone, except those with lock stateids or that deny
+    /// something. An open file can vanish only in a back end that does not keep files open.
     #[must_use]
     pub(in crate::state) fn close_lost(&mut self, client: ClientId, file: &FileId) -> Vec<Entry> {
         let is_lost = |number: &Number| {
@@ -217,14 +221,14 @@ impl StateidTable {
             .collect()
     }
 
-    /// What `user` of `client` has open for writing.
+    /// A handle on `file` that `user` of `client` has opened for writing.
     pub(crate) fn writer(&self, client: ClientId, file: &FileId, user: u32) -> Option<Grant> {
         let opens = self.numbers_of(client, file);
         let mut writers = opens.filter_map(|number| self.open_at(number).ok()?.writer.as_ref());
         writers.find(|grant| grant.opener == Some(user)).cloned()
     }
 
-    /// Checks that the owner `name` can get a stateid under the open `at`.
+    /// Checks that the lock owner `name` can get a stateid under the open that `at` names.
     pub(in crate::state) fn check_new_lock_owner(
         &self,
         at: StateidLookup,
@@ -242,8 +246,8 @@ impl StateidTable {
         self.find(at)?.1.lock_owner().ok_or(Error::BadStateid)
     }
 
-    /// Counts a change to the locks of `owner`, and returns its stateid. If it has none yet, `at`
-    /// must be an open, under which it gets one.
+    /// Counts a change to the locks of `owner`, and returns its stateid. If the owner has none yet,
+    /// `at` must name an open, under which it gets one.
     pub(in crate::state) fn locks_changed(
         &mut self,
         at: StateidLookup,

@@ -14,7 +14,7 @@ pub(crate) struct Share {
 impl Share {
     pub(crate) const READ: Self = Self::plain(READ);
     pub(crate) const WRITE: Self = Self::plain(WRITE);
-    /// What a read delegation amounts to.
+    /// A read delegation conflicts with the same opens as this share does.
     pub(super) const DELEGATED: Self = Self {
         access: READ,
         deny: WRITE,
@@ -24,7 +24,8 @@ impl Share {
         Self { access, deny: 0 }
     }
 
-    /// In each word, bit 0 stands for reading and bit 1 for writing, as in NFSv4 and NLM.
+    /// Returns `None` for no access, or for unknown bits. In both `access` and `deny`, bit 0 stands
+    /// for reading and bit 1 for writing, as in NFSv4 and NLM.
     pub(crate) fn new(access: u32, deny: u32) -> Option<Self> {
         let is_valid = access != 0 && (access | deny) & !(READ | WRITE) == 0;
         is_valid.then_some(Self { access, deny })
@@ -63,7 +64,7 @@ impl Share {
     }
 }
 
-/// What a call is to do with a file's contents.
+/// Whether a call reads or writes a file's contents.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(crate) enum Io {
     Read,
@@ -78,7 +79,7 @@ impl Io {
         }
     }
 
-    /// The lowest level of an awaited client that it could collide with.
+    /// The lowest level of reclaim that this I/O could collide with.
     pub(crate) fn yields_to(self) -> ReclaimLevel {
         match self {
             Self::Read => ReclaimLevel::Locks,

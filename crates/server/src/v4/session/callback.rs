@@ -17,7 +17,7 @@ use super::{BackSlot, Session};
 use crate::state::{Client, ClientProtocol};
 use crate::v4::convert;
 
-/// How the state reaches clients that have sessions.
+/// How [`crate::state`] calls NFSv4 clients back.
 pub(super) struct Callbacks {
     clients: Weak<RwLock<Clients>>,
     timeout: Duration,
@@ -51,7 +51,8 @@ impl ClientProtocol for Callbacks {
             owner: StateOwner { client, owner },
         };
         Box::pin(async move {
-            // The second try is for a slot that was in doubt. If that fails too, the client polls.
+            // The first try may only have cleared up a slot that was in doubt. If the second fails
+            // too, the client polls.
             if !self.call(client, &call, || true).await {
                 self.call(client, &call, || true).await;
             }
@@ -76,8 +77,8 @@ impl Callbacks {
         Self { clients, timeout }
     }
 
-    /// Tells whether the client is known to have carried `operation` out. It is sent only if it
-    /// `is_wanted` when its turn comes.
+    /// Sends `operation`, if `is_wanted` still returns true when its turn comes. Returns whether
+    /// the client is known to have carried it out.
     async fn call<O: Operation>(
         &self,
         client: ClientId,
@@ -89,8 +90,8 @@ impl Callbacks {
             return false;
         };
         let mut slot = session.back_slot.lock().await;
-        // A client that unmounts returns all its delegations. Recalls must end there: Linux 6.12
-        // deadlocks if it is serving one when it lets go of the server.
+        // A client that unmounts returns all its delegations, and no recall may follow that. Linux
+        // 6.12 deadlocks if it is serving one when it lets go of the server.
         if !is_wanted() {
             return false;
         }
@@ -118,13 +119,16 @@ impl Callbacks {
             Err(_) => tracing::debug!("a callback was not answered"),
         }
         slot.is_in_doubt = true;
-        // SEQUENCE now tells the client, which answers by binding a connection again.
+        // The next SEQUENCE tells the client that the backchannel is down, and it binds a
+        // connection again.
         session.unbind_callbacks(&route.link);
         false
     }
 }
 
 impl BackSlot {
+    /// Takes note of a reply, given the status of its CB_SEQUENCE and of the whole call. Returns
+    /// whether the callback is known to have succeeded.
     fn answered(&mut self, sequence: NfsStat, whole: NfsStat) -> bool {
         let is_taken = matches!(
             sequence.0,
@@ -134,7 +138,7 @@ impl BackSlot {
             return false;
         }
         self.sequence = self.sequence.wrapping_add(1);
-        // If it was in doubt, this may be the kept reply to an earlier callback.
+        // If the slot was in doubt, this may be the cached reply to an earlier callback.
         !std::mem::take(&mut self.is_in_doubt) && whole.0.is_ok()
     }
 }
@@ -146,8 +150,8 @@ fn compound<O: Operation>(session: &Session, slot: &BackSlot, operation: &O) -> 
         callback_ident: 0,
         count: 2,
     };
-    // A recall that overtakes the reply with its delegation is refused and sent again, so it need
-    // not refer to that call.
+    // No referring calls are listed. If a recall overtakes the reply that grants its delegation,
+    // the client refuses it, and it is sent again.
     let sequence = callback::Sequence {
         slot: v4::Sequence {
             session: session.id,
@@ -164,7 +168,7 @@ fn compound<O: Operation>(session: &Session, slot: &BackSlot, operation: &O) -> 
     call
 }
 
-/// How CB_SEQUENCE ended, and how the whole call did.
+/// The status of CB_SEQUENCE, and the status of the whole call.
 fn statuses(mut reply: Decoder) -> Result<(NfsStat, NfsStat), xdr::Error> {
     let results: CompoundResults = reply.decode()?;
     if results.count == 0 {
@@ -174,7 +178,8 @@ fn statuses(mut reply: Decoder) -> Result<(NfsStat, NfsStat), xdr::Error> {
     Ok((reply.decode()?, results.status))
 }
 
-/// With the longest credential that we send.
+/// The size of a callback's RPC header, with the longest credential that the server sends.
 const RPC_HEADER_BYTES_MAX: usize = 132;
-/// Leaves a client time to mend its backchannel before it loses a delegation.
+/// A callback times out after this fraction of a lease, which leaves the client time to mend its
+/// backchannel before it loses a delegation.
 const TIMEOUTS_PER_LEASE: u32 = 3;

@@ -1,7 +1,7 @@
 //! Client IDs and sessions (RFC 8881 §2.4, §2.10). A session has limits, slots and connections.
 //!
-//! A session and the state's tables are locked under the table of clients, never the other way
-//! round. Nothing but memory is touched under any of them.
+//! A session's mutex and the tables of [`crate::state`] may be locked while the [`Clients`] is, but
+//! never the other way round. Only memory is touched under any of these locks.
 
 mod callback;
 mod clients;
@@ -56,7 +56,7 @@ pub(super) struct Session {
     back_slot: tokio::sync::Mutex<BackSlot>,
 }
 
-/// What CREATE_SESSION settled.
+/// The limits that CREATE_SESSION negotiated.
 #[derive(Clone, Copy)]
 struct SessionLimits {
     minor_version: u32,
@@ -66,19 +66,21 @@ struct SessionLimits {
 
 #[derive(Default)]
 struct BackSlot {
-    /// That of the last callback that the client is known to have taken.
+    /// The sequence ID of the last callback that the client is known to have received.
     sequence: u32,
-    /// Whether it may have taken the next one too.
+    /// Whether the client may have received the next callback too.
     is_in_doubt: bool,
 }
 
+/// The part of a session that changes.
 struct Inner {
     slots: Slots,
     connections: Vec<Connection>,
     /// Whether the client ever offered a backchannel, and so wants to hear that it is down.
     expects_callbacks: bool,
+    /// The RPC program number for callbacks.
     program: u32,
-    /// `None` if the client takes no flavor that we have.
+    /// The credential for callbacks, or `None` if the client accepts no flavor that the server has.
     credential: Option<Credential>,
 }
 
@@ -112,7 +114,8 @@ impl Session {
         }
     }
 
-    /// Takes a slot, binds the connection (§2.10.3.1), and tells whether the backchannel is down.
+    /// Takes a slot and binds the connection (§2.10.3.1). Also returns whether to tell the client
+    /// that the backchannel is down.
     fn begin(
         &self,
         request: &Sequence,
@@ -127,8 +130,9 @@ impl Session {
         let seen = inner.slots.begin(request, outline)?;
         inner.bind(link, host);
         inner.report_free_slots();
-        // Before Linux mends a backchannel, it holds back all calls until those in flight have ended.
-        // One that has outlived its connection may be on a stalled export.
+        // Before Linux mends a backchannel, it holds back all calls until those in flight have
+        // ended. A call that has outlived its connection may be waiting for a stalled export, so
+        // the client is not told until such calls are over.
         let is_cut_off = inner.expects_callbacks && inner.back().is_none();
         Ok((seen, is_cut_off && !inner.slots.has_old_request()))
     }
@@ -145,7 +149,8 @@ impl Session {
         inner.report_free_slots();
     }
 
-    /// Whether a call is running in it, other than the caller's, which is in the session `own`.
+    /// Whether a call is running in this session, apart from the caller's. `own` is the session
+    /// that the caller runs in.
     fn is_busy(&self, own: Option<SessionId>) -> bool {
         self.inner.lock().slots.running() > usize::from(own == Some(self.id))
     }
@@ -208,7 +213,7 @@ impl Inner {
         self.connections
             .retain(|connection| !connection.link.is_closed());
         if self.connections.len() == CONNECTIONS_MAX {
-            // Its next SEQUENCE binds it again.
+            // The connection that is dropped here is bound again by its next SEQUENCE.
             let spare = self
                 .connections
                 .iter()
@@ -222,7 +227,8 @@ impl Inner {
         })
     }
 
-    /// Lets the connections keep some slots from an export that may stall, if there are enough.
+    /// Tells the connections how many slots are free, so that they can keep some from an export
+    /// that may stall. A session with few slots has none to keep.
     fn report_free_slots(&self) {
         if self.slots.len() >= SHARED_SLOTS_MIN {
             let free = self.slots.len() - self.slots.running();
@@ -232,7 +238,7 @@ impl Inner {
         }
     }
 
-    /// The newest connection for callbacks. An older one may be dead without our knowing.
+    /// The newest connection for callbacks. An older one may have died without the server noticing.
     fn back(&self) -> Option<&Backchannel> {
         let offered = self
             .connections
@@ -259,7 +265,7 @@ fn credential(security: &CallbackSecurity) -> Option<Credential> {
 }
 
 impl SessionLimits {
-    /// Cuts what a client asks for down to what we offer (§18.36.3).
+    /// Cuts the limits that a client asks for down to what the server offers (§18.36.3).
     fn agree(
         minor_version: u32,
         fore: Channel,
@@ -300,20 +306,20 @@ impl SessionLimits {
     }
 }
 
-/// A call or reply with nothing but SEQUENCE.
+/// The size of a call or reply with nothing but SEQUENCE.
 const SEQUENCE_BYTES: u32 = 80;
-/// CB_SEQUENCE and CB_RECALL under the longest credential that we send.
+/// The size of CB_SEQUENCE and CB_RECALL, with the longest credential that the server sends.
 const RECALL_BYTES_MAX: u32 = 280;
 const RECALL_REPLY_BYTES: u32 = 84;
-/// A whole payload, and more around it than Linux asks for.
+/// The largest payload, and more room around it than Linux asks for.
 const MESSAGE_BYTES_MAX: u32 = PAYLOAD_BYTES_MAX as u32 + 2048;
 const CACHED_BYTES_MAX: u32 = 4096;
 const OPERATIONS_MAX: u32 = 64;
-/// Linux's `nconnect` goes to 16.
+/// The most connections of one session. Linux's `nconnect` goes up to 16.
 const CONNECTIONS_MAX: usize = 64;
 /// A session with fewer slots has none to spare.
 const SHARED_SLOTS_MIN: usize = 8;
-/// RFC 5531, appendix A.
+/// The most groups in an AUTH_SYS credential (RFC 5531, appendix A).
 const GROUPS_MAX: usize = 16;
 
 #[cfg(test)]

@@ -12,19 +12,19 @@ use super::{SEQUENCE_BYTES, Session, Sessions};
 use crate::export::FileId;
 use crate::state::{self, Client, RunningChange};
 
-/// What is to become of a COMPOUND.
+/// What SEQUENCE found out about its COMPOUND.
 pub(in crate::v4) enum Sequenced {
-    /// It has run, and these were its whole results.
+    /// The call is a retry, and these were its whole results.
     Replay(Box<Message>),
-    /// It has run, and its results were not kept.
+    /// The call is a retry, and its results were not cached.
     Uncached,
-    /// It is to run.
+    /// The call is new, and runs in this slot.
     Fresh(Slot),
 }
 
-/// The slot of a running COMPOUND. It counts as a running call of its client.
+/// Holds the slot of a running COMPOUND, and counts as a running call of its client.
 ///
-/// If its SEQUENCE fails or it panics, this is dropped unfinished and leaves the slot as it was.
+/// If SEQUENCE fails or the call panics, this is dropped unfinished, and leaves the slot as it was.
 pub(in crate::v4) struct Slot {
     pub(in crate::v4) session: Arc<Session>,
     number: u32,
@@ -42,10 +42,12 @@ impl Sessions {
         host: IpAddr,
         operations: u32,
     ) -> Result<(Sequenced, SequenceOk), Status> {
-        // Held until the slot is taken, so that whoever ends the session sees that a call is running.
+        // This lock is held until the slot is taken, so that whoever ends the session sees that a
+        // call is running.
         let clients = self.clients.read();
         let session = clients.session(&request.session)?;
-        // Renewed first, so that a client which has not ended by now cannot be evicted.
+        // The lease is renewed before the check, so that a client which passes it cannot then be
+        // evicted.
         session.client.lease.renew();
         if session.client.lease.has_ended() {
             return Err(Status::BADSESSION);
@@ -112,7 +114,8 @@ impl Slot {
         &self.session.client
     }
 
-    /// Counts the running operation as a change to `file`, until the next one or the call's end.
+    /// Counts the running operation as a change to `file`, until the next change or the end of the
+    /// call.
     pub(in crate::v4) fn begin_change(&mut self, file: Option<&FileId>) -> state::Result {
         self.change = match file {
             Some(file) => Some(self.client().begin_change(file)?),
@@ -121,7 +124,7 @@ impl Slot {
         Ok(())
     }
 
-    /// The longest reply, with its RPC header.
+    /// The longest reply that this call may have, with its RPC header.
     pub(in crate::v4) fn reply_bytes_max(&self) -> usize {
         let limits = self.session.limits.fore;
         if self.cache_this {
@@ -141,7 +144,8 @@ impl Slot {
         Ok(())
     }
 
-    /// Ends the COMPOUND. `results` gives them in memory of their own, if they are to be kept.
+    /// Ends the COMPOUND. If the reply is to be cached, `results` is called for a copy that shares
+    /// no memory with it.
     pub(in crate::v4) fn finish(mut self, results: impl FnOnce() -> Option<Message>) {
         let kept = if self.cache_this { results() } else { None };
         let kept = kept.filter(|kept| kept.len() <= self.reply_bytes_max());

@@ -1,6 +1,7 @@
 //! A session's reply cache (RFC 8881 §2.10.6).
 //!
-//! A slot changes only when its request finishes. One whose SEQUENCE fails leaves no trace.
+//! A slot's sequence ID and cached reply change only when its request finishes. So a request whose
+//! SEQUENCE fails leaves no trace.
 
 use flitfs_nfs::v4::{Sequence, Status};
 use flitfs_xdr::Message;
@@ -15,12 +16,13 @@ pub(super) struct Slots {
 
 #[derive(Default)]
 struct Slot {
-    /// That of the last request that finished.
+    /// The sequence ID of the last request that finished.
     sequence: u32,
+    /// What that request looked like, and its reply if that was cached.
     last: Option<(Outline, Option<Kept>)>,
-    /// Whether the request after that one is running.
+    /// Whether the next request is running.
     is_running: bool,
-    /// Whether that request began before one came on a new connection.
+    /// Whether the running request began before the latest request on a new connection.
     is_old: bool,
 }
 
@@ -31,11 +33,12 @@ pub(super) struct Outline {
     pub(super) operations: u32,
 }
 
+/// What a slot knows about a request.
 #[derive(Debug, PartialEq)]
 pub(super) enum Seen {
-    /// It is to run, and then to be finished or abandoned.
+    /// The request is new. The caller must run it, and then finish or abandon it.
     Never,
-    /// It has run, with this reply if that was kept.
+    /// The request has run before. This is its reply, if that was cached.
     Answered(Option<Kept>),
 }
 
@@ -92,7 +95,7 @@ impl Slots {
         }
     }
 
-    /// Whether a request is running that began before that.
+    /// Whether a request is still running that began before the last [`Self::age`].
     pub(super) fn has_old_request(&self) -> bool {
         self.slots.iter().any(|slot| slot.is_running && slot.is_old)
     }

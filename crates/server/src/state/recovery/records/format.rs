@@ -1,8 +1,8 @@
 //! A client's record, as it is stored. Later versions of flitfs must be able to read it.
 //!
-//! In XDR: the format version, the reclaim level, the lease in seconds, the client's optional user ID, and
-//! its name for itself. Format 1 ends there. Format 2 adds two booleans: whether the client knows
-//! the server by its RDMA owner, and whether it is a courtesy client.
+//! A record is XDR: the format version, the reclaim level, the lease in seconds, the client's
+//! optional user ID, and its name for itself. Format 1 ends there. Format 2 adds two booleans:
+//! whether the client knows the server by its RDMA owner, and whether it is a courtesy client.
 
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ pub(super) struct Record {
     pub(super) is_courtesy: bool,
 }
 
+/// The fields that both formats have.
 #[derive(Decode, Encode)]
 struct Stored<'a> {
     version: u32,
@@ -73,7 +74,8 @@ impl Record {
             owner: stored.owner.into(),
             principal: stored.principal,
         };
-        // Only what we would write can be removed again.
+        // A record is removed by its bytes, so only one that encodes back to the same bytes is
+        // accepted.
         (record.encode(&name) == bytes).then_some((name, record))
     }
 }

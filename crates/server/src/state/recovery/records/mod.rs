@@ -1,4 +1,7 @@
-//! The recovery records and the grace period. Whatever takes the table's lock may wait for the disk.
+//! The recovery records and the grace period, by the rules in the parent module.
+//!
+//! The table's lock is held while the disk is written, so the methods that take it run on the
+//! writer thread. Calls read a [`Summary`] of the table instead.
 
 mod format;
 
@@ -15,7 +18,7 @@ use super::late::{Conflicts, Delays};
 use crate::state::client::{Client, ClientId};
 use crate::state::{Error, Name, ReclaimLevel, Result};
 
-/// Where records outlive the server.
+/// Storage for records that outlives the server.
 pub(super) trait Store: Send + Sync {
     fn load(&self) -> io::Result<Vec<Vec<u8>>>;
     fn insert(&self, record: &[u8]) -> io::Result<()>;
@@ -37,12 +40,12 @@ impl Store for std::sync::Arc<ClientRecords> {
 }
 
 pub(super) struct Records {
-    /// Without one, nobody can reclaim.
+    /// Without a store, nobody can reclaim.
     store: Option<Box<dyn Store>>,
     lease: Duration,
-    /// Held while the store is written.
+    /// This lock is held while the store is written.
     table: Mutex<RecordTable>,
-    /// The table's [`Summary`].
+    /// The table's [`Summary`], packed.
     summary: AtomicU32,
     /// Whether there was a reclaim since the last sweep.
     was_reclaimed: AtomicBool,
@@ -51,22 +54,25 @@ pub(super) struct Records {
 }
 
 struct RecordTable {
+    /// The records from before the restart whose clients have not finished reclaiming.
     awaited: HashMap<Name, Record>,
-    /// Whether nobody waits for the awaited clients any more.
+    /// Whether the awaited clients are late, so that requests no longer wait for them.
     are_late: bool,
-    /// The late clients whose records had to go from the disk.
+    /// The late clients whose records had to be removed from the disk.
     unrecorded: HashMap<Name, Record>,
-    /// The records of clients that are here.
+    /// The records of the clients that have finished reclaiming.
     present: HashMap<Name, (ClientId, Record)>,
     started: Instant,
     grace: Duration,
 }
 
-/// What calls need to know of the table. It fits one word, so that they see it change at once.
+/// What calls need to know of the table. It fits in one word, so that they see all of it change at
+/// once.
 struct Summary {
     /// The highest level among the clients that requests wait for.
     blocking: u8,
-    /// The highest level among the other awaited clients, whose records give way instead.
+    /// The highest level among the courtesy and late clients. A request does not wait for these,
+    /// but removes their records.
     yielding: u8,
     has_late: bool,
 }
@@ -113,8 +119,9 @@ impl Records {
         summary.blocking != 0 || summary.yielding != 0 || summary.has_late
     }
 
-    /// Fails while a client of at least this level is awaited. Otherwise tells whether courtesy or
-    /// late clients of such a level have records, which [`Self::make_way_for`] must remove.
+    /// Fails while requests must wait for a client of at least this level. Otherwise returns
+    /// whether courtesy or late clients of such a level have records, which [`Self::make_way_for`]
+    /// must remove.
     pub(super) fn check_way(&self, level: ReclaimLevel) -> Result<bool> {
         let summary = self.summary();
         if summary.blocking >= level as u8 {
@@ -154,7 +161,7 @@ impl Records {
         self.delays.lock().note_host(now);
     }
 
-    /// Checks that `client` may reclaim something of this level on `file`.
+    /// Checks that `client` may reclaim state of this level on `file`.
     pub(super) fn check_reclaim(
         &self,
         client: &Client,
@@ -170,18 +177,19 @@ impl Records {
             .find_map(|name| Some((name, *find(name)?)))
             .filter(|_| !client.recovery.is_complete())
             .ok_or(Error::NoGrace)?;
-        // After `NO_GRACE` Linux would give up its other files too.
+        // The error is not `NO_GRACE`, after which Linux would give up its other files too.
         if old.level < level || self.conflicts.lock().collides(file, level) {
             return Err(Error::ReclaimBad);
         }
         if table.unrecorded.contains_key(name) {
-            // Any open or I/O may have collided with a share reservation, and those are not noted.
+            // Any open or I/O may have collided with a share reservation, and those collisions are
+            // not noted.
             if level >= ReclaimLevel::Locks {
                 return Err(Error::ReclaimBad);
             }
             return Ok(());
         }
-        // From here on others must wait for it, also after a further restart.
+        // From here on others must wait for this client, even after another restart.
         let new = Record {
             is_courtesy: false,
             ..old
@@ -196,7 +204,7 @@ impl Records {
         Ok(())
     }
 
-    /// RECLAIM_COMPLETE. `held` says what the client holds, here and below.
+    /// RECLAIM_COMPLETE. `held` returns the level of the state that the client holds.
     pub(super) fn complete(&self, client: &Client, held: impl FnOnce() -> ReclaimLevel) -> Result {
         client.recovery.complete()?;
         let mut table = self.table.lock();
@@ -205,7 +213,8 @@ impl Records {
         }
         table.unrecorded.remove(&client.name);
         self.rewrite(&mut table, client, held);
-        // A record of format 1 is left only for a namesake on the other transport to reclaim.
+        // A record of format 1 stays only if the same machine may yet reclaim with it over the
+        // other transport.
         if !client.name.may_have_namesake() {
             let format_1 = client.name.without_server();
             self.erase(&format_1, table.awaited.remove(&format_1));
@@ -215,7 +224,7 @@ impl Records {
         Ok(())
     }
 
-    /// Makes the record of `client` say just what it holds.
+    /// Makes the record of `client` say exactly the level that `held` returns.
     pub(super) fn settle(&self, client: &Client, held: impl FnOnce() -> ReclaimLevel) {
         if client.recovery.is_complete() {
             self.rewrite(&mut self.table.lock(), client, held);
@@ -225,7 +234,7 @@ impl Records {
     /// Takes away the right to reclaim from a client that is gone.
     pub(super) fn remove(&self, client: &Client) {
         let mut table = self.table.lock();
-        // Its successor may have written a record under the same name by now.
+        // A new instance of the client may have written a record under the same name by now.
         if matches!(table.present.get(&client.name), Some((id, _)) if *id == client.id) {
             let record = table.present.remove(&client.name).map(|(_, record)| record);
             self.erase(&client.name, record);
@@ -235,7 +244,8 @@ impl Records {
         self.publish(&table);
     }
 
-    /// Gives up on the clients whose time is over. Steady reclaims can make it up to twice as long.
+    /// Gives up on the clients whose time to reclaim is over. While reclaims keep coming, the grace
+    /// period can last up to twice as long.
     pub(super) fn sweep(&self, now: Instant) {
         if !self.is_in_grace() {
             return;
@@ -276,9 +286,11 @@ impl Records {
         client: &Client,
         held: impl FnOnce() -> ReclaimLevel,
     ) {
-        // From here on a call that raises the level waits for us, so `held` misses nothing.
+        // From here on a call that raises the level queues a rewrite behind this one, so no state
+        // goes unrecorded.
         client.recovery.recorded.store(0, SeqCst);
-        // Set first, so that whoever ends the client either sees this or is seen here.
+        // This is set before the check below. So either the thread that ends the client sees it, or
+        // we see that the client has ended.
         client.recovery.was_settled.store(true, SeqCst);
         if client.lease.has_ended() {
             return;
@@ -317,6 +329,7 @@ impl Records {
         }
     }
 
+    /// Shows calls the table's new summary.
     fn publish(&self, table: &RecordTable) {
         let was_in_grace = self.is_in_grace();
         self.summary.store(table.summary().pack(), SeqCst);
@@ -367,7 +380,8 @@ fn load(store: &dyn Store) -> io::Result<HashMap<Name, Record>> {
     let mut records = HashMap::new();
     for bytes in store.load()? {
         let Some((name, record)) = Record::decode(&bytes) else {
-            // Its client cannot reclaim now, so it must not be able to after the next restart.
+            // The client of an unreadable record cannot reclaim now, so it must not be able to
+            // after the next restart either.
             store.remove(&bytes)?;
             continue;
         };

@@ -27,7 +27,7 @@ impl Store for Disk {
 }
 
 impl Disk {
-    /// As a server left it whose clients held this much.
+    /// The disk as a server leaves it if its clients hold state of these levels.
     fn after(levels: &[(&str, ReclaimLevel)]) -> Self {
         let disk = Self::default();
         let records = disk.start();

@@ -1,10 +1,11 @@
 //! Who the clients are, and which sessions they have (RFC 8881 §2.4, §18.35, §18.36).
 //!
 //! A client's name may have two records: a confirmed one, and an unconfirmed one that replaces it
-//! if CREATE_SESSION follows. IDs cannot be guessed, since knowing one is enough to use it.
+//! if CREATE_SESSION follows. Client and session IDs are made unguessable, because knowing one is
+//! enough to use it.
 //!
-//! This table does no I/O and reads no clock. Whenever it drops a confirmed client it returns it,
-//! and the caller ends that client in the state.
+//! This table does no I/O and reads no clock. Whenever it drops a confirmed client, it returns that
+//! client, and the caller ends it in [`crate::state`].
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -23,7 +24,7 @@ pub(in crate::v4) struct Clients {
     confirmed: HashMap<NameKey, ClientId>,
     unconfirmed: HashMap<NameKey, ClientId>,
     sessions: foldhash::HashMap<SessionId, Arc<Session>>,
-    /// The [`Record::session_count`] of each address.
+    /// The sum of [`Record::session_count`] over the clients at each address.
     hosts: HashMap<IpAddr, usize>,
     secret: SipHasher24,
     ids_made: u64,
@@ -34,14 +35,16 @@ pub(in crate::v4) struct Clients {
 struct Record {
     client: Arc<Client>,
     verifier: Verifier,
-    /// The results of its last CREATE_SESSION. It is confirmed once there are some.
+    /// The results of the client's last CREATE_SESSION. The record is confirmed once there are
+    /// some.
     created: Option<CreateSessionOk>,
     sessions: Vec<Arc<Session>>,
     made: Instant,
 }
 
 impl Record {
-    /// How many sessions it counts as.
+    /// How many sessions count against the client's host. A confirmed client counts for at least
+    /// one.
     fn session_count(&self) -> usize {
         self.created.map_or(0, |_| self.sessions.len().max(1))
     }
@@ -60,11 +63,12 @@ impl Record {
     }
 }
 
-/// What EXCHANGE_ID came to.
+/// The outcome of an EXCHANGE_ID.
 pub(in crate::v4) struct Exchanged {
     pub(in crate::v4) id: ClientId,
     pub(in crate::v4) sequence: u32,
     pub(in crate::v4) is_confirmed: bool,
+    /// Another user's client of the same name, which the caller must end.
     pub(in crate::v4) displaced: Option<Arc<Client>>,
 }
 
@@ -87,7 +91,7 @@ impl Clients {
         }
     }
 
-    /// Cases 1 to 5 of §18.35.4.
+    /// EXCHANGE_ID for a new or known client: cases 1 to 5 of §18.35.4.
     pub(in crate::v4) fn exchange(
         &mut self,
         name: Name,
@@ -130,7 +134,8 @@ impl Clients {
         Ok(exchanged)
     }
 
-    /// Cases 6 to 9. Nothing that a client could update is kept.
+    /// EXCHANGE_ID that updates a record: cases 6 to 9. It only checks, because the server keeps
+    /// nothing that a client could update.
     pub(in crate::v4) fn update(
         &self,
         name: &Name,
@@ -155,7 +160,7 @@ impl Clients {
         ids.min_by_key(|id| self.records[id].made)
     }
 
-    /// Also returns the earlier run of the client that this one replaces.
+    /// CREATE_SESSION. Also returns the client's earlier instance, if this one replaces it.
     pub(in crate::v4) fn create_session(
         &mut self,
         request: &CreateSession,
@@ -204,7 +209,8 @@ impl Clients {
         Ok((results, replaced))
     }
 
-    /// Checks that `record` may have another session. A client that restarts takes its own place.
+    /// Checks that `record` may have another session. If the client has restarted, its earlier
+    /// instance does not count against the limits.
     fn check_joining(&self, record: &Record) -> Reply {
         let namesake = self.confirmed.get(&record.client.name.key());
         let earlier_id = namesake.filter(|&&id| id != record.client.id);
@@ -274,8 +280,9 @@ impl Clients {
             .collect()
     }
 
-    /// Waits for its calls, but for the caller's, which runs in the session `own`. The client would
-    /// send them again in a new session, and an old WRITE could then land on top of later ones.
+    /// Fails with `DELAY` while any call but the caller's is running in the session. Otherwise the
+    /// client would send those calls again in a new session, and an old WRITE could land on top of
+    /// later ones. `own` is the session that the caller runs in.
     pub(in crate::v4) fn destroy_session(
         &mut self,
         session: &Session,
@@ -303,7 +310,7 @@ impl Clients {
         Ok(self.remove(id))
     }
 
-    /// Returns the client if it was confirmed.
+    /// Forgets a client and its sessions. Returns the client if it was confirmed.
     pub(super) fn remove(&mut self, id: ClientId) -> Option<Arc<Client>> {
         let record = self.records.remove(&id)?;
         let others = self.hosts.remove(&record.client.host).unwrap_or(0) - record.session_count();
@@ -328,7 +335,8 @@ impl Clients {
 }
 
 const UNCONFIRMED_MAX: usize = 1024;
-/// Later sessions get fewer slots, so that all the replies in all slots fit 240 MiB.
+/// Sessions beyond this many get fewer slots, so that the cached replies of all slots fit in 240
+/// MiB.
 const WIDE_SESSIONS_MAX: usize = 512;
 const WIDE_SLOTS: u32 = 64;
 const NARROW_SLOTS: u32 = 8;

@@ -187,7 +187,7 @@ fn the_tables_are_bounded() {
     let restarted = fixture.exchange("0", 0, 2).unwrap();
     let session = fixture.create(restarted, 1).unwrap().session;
 
-    // A client without a session still takes a place.
+    // A client without a session still counts against the limit on clients.
     let session = fixture.clients.session(&session).unwrap();
     fixture.clients.destroy_session(&session, None).unwrap();
     assert_eq!(fixture.create(late, 1), Err(Status::NOSPC));
