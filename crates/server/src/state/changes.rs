@@ -11,14 +11,14 @@ use tokio::sync::Notify;
 use crate::export::FileId;
 
 #[derive(Default)]
-pub(super) struct Changes {
+pub(super) struct ChangeTracker {
     /// The export of each running change.
     running: Mutex<Vec<u32>>,
     /// Notified when a change finishes after its client has ended.
-    ended: Notify,
+    finished: Notify,
 }
 
-impl Changes {
+impl ChangeTracker {
     pub(super) fn begin(&self, export: u32) {
         self.running.lock().push(export);
     }
@@ -31,17 +31,17 @@ impl Changes {
 
     /// Makes the callers of [`Self::wait`] look again.
     pub(super) fn wake_waiters(&self) {
-        self.ended.notify_waiters();
+        self.finished.notify_waiters();
     }
 
     /// Waits until no change is running in the export of `file`. The client must have ended.
     pub(super) async fn wait(&self, file: &FileId) {
         loop {
-            let ended = self.ended.notified();
+            let finished = self.finished.notified();
             if !self.running.lock().contains(&file.export()) {
                 return;
             }
-            ended.await;
+            finished.await;
         }
     }
 }

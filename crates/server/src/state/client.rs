@@ -12,10 +12,10 @@ use flitfs_runtime::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use super::changes::Changes;
+use super::changes::ChangeTracker;
 use super::client_locks::ClientLocks;
 use super::lease::Lease;
-use super::name::Name;
+use super::name::ClientName;
 use super::reclaim::RecoveryStatus;
 use super::{Error, Result};
 use crate::export::FileId;
@@ -25,14 +25,14 @@ use crate::export::FileId;
 /// [`State::start_lease`](super::State::start_lease).
 pub(crate) struct Client {
     pub(crate) id: ClientId,
-    pub(crate) name: Name,
+    pub(crate) name: ClientName,
     /// The address from which the client first called.
     pub(crate) host: IpAddr,
     pub(crate) lease: Lease,
     pub(super) protocol: Arc<dyn ClientProtocol>,
     pub(super) recovery: RecoveryStatus,
     pub(super) locks: ClientLocks,
-    pub(super) changes: Changes,
+    pub(super) changes: ChangeTracker,
     /// Set once the client has ended and all its state is freed.
     pub(super) released: SetOnce<()>,
     /// The time since which all its opens have been refused for want of descriptors.
@@ -73,7 +73,7 @@ pub(crate) trait ClientProtocol: Send + Sync {
 impl Client {
     pub(crate) fn new(
         id: ClientId,
-        name: Name,
+        name: ClientName,
         host: IpAddr,
         protocol: Arc<dyn ClientProtocol>,
     ) -> Self {
@@ -85,7 +85,7 @@ impl Client {
             protocol,
             recovery: RecoveryStatus::default(),
             locks: ClientLocks::default(),
-            changes: Changes::default(),
+            changes: ChangeTracker::default(),
             released: SetOnce::new(),
             refused_since: Mutex::default(),
             has_revoked: false.into(),

@@ -16,7 +16,7 @@ pub(super) struct ClientLocks {
 }
 
 impl ClientLocks {
-    pub(super) fn any(&self) -> bool {
+    pub(super) fn holds_any(&self) -> bool {
         self.ranges.load(Relaxed) > 0
     }
 

@@ -26,14 +26,15 @@ impl Clock {
     }
 
     /// The time that the clock shows at the `real` time.
-    pub(super) fn at(&self, real: Instant) -> Instant {
+    pub(super) fn time_at(&self, real: Instant) -> Instant {
         let last = self.last.lock();
         last.shown + real.duration_since(last.real).min(self.step_max)
     }
 
-    /// Like [`Self::at`], but also records a tick, from which the clock may advance another step.
+    /// Like [`Self::time_at`], but also records a tick, from which the clock may advance another
+    /// step.
     pub(super) fn tick(&self, real: Instant) -> Instant {
-        let shown = self.at(real);
+        let shown = self.time_at(real);
         *self.last.lock() = Tick { real, shown };
         shown
     }
@@ -49,7 +50,7 @@ mod tests {
         let after = |seconds| start + Duration::from_secs(seconds);
         let clock = Clock::new(Duration::from_secs(2), start);
         assert_eq!(clock.tick(after(1)), after(1));
-        assert_eq!(clock.at(after(3600)), after(3));
+        assert_eq!(clock.time_at(after(3600)), after(3));
         assert_eq!(clock.tick(after(3601)), after(3));
         assert_eq!(clock.tick(after(3602)), after(4));
     }

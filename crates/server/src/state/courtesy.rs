@@ -14,7 +14,7 @@ use crate::export::FileId;
 
 /// Why a courtesy client is evicted.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-pub(super) enum Eviction {
+pub(super) enum EvictionReason {
     #[error("another client wants its lock")]
     Lock,
     #[error("its open collides with another client's use of the file")]
@@ -35,18 +35,19 @@ impl State {
     /// Makes a courtesy client of one whose lease has just run out, or evicts it if somebody is
     /// already waiting for its state.
     pub(super) async fn begin_courtesy(&self, client: &Arc<Client>) {
-        if self.stateids().has_recalled(client.id) && self.evict(client, Eviction::Delegation) {
+        if self.stateids().has_recalled(client.id) && self.evict(client, EvictionReason::Delegation)
+        {
             return;
         }
         let name = client.name.owner.escape_ascii();
         tracing::info!(
             "the lease of client \"{name}\" ran out; it keeps its files until they are wanted"
         );
-        drop(self.recovery.settle(client));
+        drop(self.recovery.sync_record(client));
         let watch = |file| async move {
-            let is_watched = self.locks.of(file).await.watch_opens().await;
+            let is_watched = self.locks.acquire(file).await.watch_opens().await;
             if !is_watched {
-                self.evict(client, Eviction::Unwatchable);
+                self.evict(client, EvictionReason::Unwatchable);
             }
         };
         for_each_file(client.locks.files(), watch).await;
@@ -54,16 +55,16 @@ impl State {
 
     /// Undoes [`Self::begin_courtesy`] for a client that has called again.
     pub(super) async fn end_courtesy(&self, client: &Arc<Client>) {
-        drop(self.recovery.settle(client));
-        let unwatch = |file| async move { self.locks.of(file).await.unwatch_if_needless() };
+        drop(self.recovery.sync_record(client));
+        let unwatch = |file| async move { self.locks.acquire(file).await.unwatch_if_needless() };
         for_each_file(client.locks.files(), unwatch).await;
     }
 
     /// Evicts the courtesy clients that have locked `file`, and then lets the local process that is
     /// opening it go on.
-    pub(super) async fn yield_to_opener(&self, file: FileId) {
+    pub(super) async fn evict_for_local_open(&self, file: FileId) {
         loop {
-            let mut locks = self.locks.of(file).await;
+            let mut locks = self.locks.acquire(file).await;
             let clients = locks.courtesy_clients();
             if clients.is_empty() {
                 // A client that has just called again keeps its locks, like any client with a
@@ -72,7 +73,7 @@ impl State {
             }
             drop(locks);
             for client in clients {
-                if self.evict(&client, Eviction::LocalOpen) {
+                if self.evict(&client, EvictionReason::LocalOpen) {
                     self.release_file(&client, file).await;
                 }
             }
@@ -81,17 +82,17 @@ impl State {
 
     /// Evicts the `blockers` of a request, and frees their state on `file`. If any of them still
     /// has its lease, none is evicted, because the request must fail anyway.
-    pub(super) async fn evict_from(
+    pub(super) async fn evict_blockers(
         &self,
-        asker: &Client,
+        requester: &Client,
         file: FileId,
         blockers: &[Arc<Client>],
-        why: Eviction,
+        why: EvictionReason,
     ) -> Result {
         if blockers.iter().all(|client| client.lease.may_be_evicted()) {
             for client in blockers {
                 if self.evict(client, why) {
-                    self.release_file_for(asker, client, file).await?;
+                    self.release_file_for(requester, client, file).await?;
                 }
             }
         }
@@ -99,13 +100,13 @@ impl State {
     }
 
     /// Ends a client if its lease has run out. Returns whether it has ended, now or before.
-    pub(super) fn evict(&self, client: &Arc<Client>, why: Eviction) -> bool {
+    pub(super) fn evict(&self, client: &Arc<Client>, why: EvictionReason) -> bool {
         if client.lease.end_if_expired() {
             let name = client.name.owner.escape_ascii();
             tracing::warn!(
                 "the lease of client \"{name}\" ran out, and {why}; its files are closed"
             );
-            self.retire(client);
+            self.begin_release(client);
         }
         client.lease.has_ended()
     }

@@ -7,10 +7,10 @@ use std::time::Instant;
 use flitfs_nfs::v4::Stateid;
 
 use super::client::ClientId;
-use super::courtesy::Eviction;
+use super::courtesy::EvictionReason;
 use super::stateids::Delegation;
-use super::task::Task;
-use super::{Client, Grant, NoDelegation, Result, State, StateidLookup, limits};
+use super::task::ReaperTask;
+use super::{AuthorizedFile, Client, NoDelegation, Result, State, StateidLookup, limits};
 use crate::export::{FileId, Object, Recalls, RequestContext};
 
 impl State {
@@ -22,7 +22,7 @@ impl State {
         request: &RequestContext<'_>,
         client: &Arc<Client>,
         file: &Object,
-        grant: Grant,
+        authorized: AuthorizedFile,
         is_unchanged: impl Future<Output = bool>,
     ) -> Result<Stateid, NoDelegation> {
         if self.recovery.is_in_grace() || !limits::are_descriptors_plentiful() {
@@ -30,7 +30,7 @@ impl State {
         }
         // Linux asks for the attributes ahead of DELEGRETURN, so the back end must be able to give
         // them even after the file is removed.
-        if !grant.file.is_held() {
+        if !authorized.file.is_held() {
             return Err(NoDelegation::Resource);
         }
         let id = file.id;
@@ -42,7 +42,7 @@ impl State {
         let tasks = self.tasks.clone();
         let on_break = move || {
             flag.store(true, SeqCst);
-            _ = tasks.send(Task::Broken(id));
+            _ = tasks.send(ReaperTask::BreakDelegations(id));
         };
         let watch = request.watch(file, on_break).await;
         if watch.is_none() || !is_unchanged.await {
@@ -50,7 +50,7 @@ impl State {
         }
         let delegation = Delegation {
             handle: request.handle(&id),
-            grant,
+            authorized,
             watch,
         };
         // A change that the watch reports from here on will find the delegation in the table.
@@ -62,8 +62,8 @@ impl State {
         Ok(stateids.delegate(client, id, delegation))
     }
 
-    pub(crate) async fn return_delegation(&self, at: StateidLookup) -> Result {
-        let entry = self.stateids.write().take_back(at)?;
+    pub(crate) async fn return_delegation(&self, lookup: StateidLookup) -> Result {
+        let entry = self.stateids.write().return_delegation(lookup)?;
         entry.close().await;
         Ok(())
     }
@@ -88,19 +88,19 @@ impl State {
             // Nobody wants the file when the server is merely stopping, so courtesy clients are not
             // evicted then, and keep their records.
             if !self.is_stopping.load(SeqCst) {
-                self.evict(&recall.client, Eviction::Delegation);
+                self.evict(&recall.client, EvictionReason::Delegation);
             }
-            self.post(Task::Recall(recall));
+            self.post(ReaperTask::SendRecall(recall));
         }
         true
     }
 
     /// Recalls some delegations to free their descriptors, starting with those of `client`. Returns
     /// whether there are any.
-    pub(super) fn recall_for_room(&self, client: ClientId) -> bool {
-        let mut delegated = self.stateids().delegated();
+    pub(super) fn recall_for_descriptors(&self, client: ClientId) -> bool {
+        let mut delegated = self.stateids().delegated_files();
         delegated.sort_by_key(|&(_, holder)| holder != client);
-        for (file, _) in delegated.iter().take(RECALLS_FOR_ROOM) {
+        for (file, _) in delegated.iter().take(RECALL_BATCH) {
             self.recall(file);
         }
         !delegated.is_empty()
@@ -115,16 +115,16 @@ impl State {
                 tracing::warn!("client \"{name}\" did not return a delegation, and loses it");
             }
             if client.lease.has_ended() {
-                self.recovery.removed(&client).await;
+                self.recovery.wait_until_removed(&client).await;
             }
-            self.recovery.suspend(&client).await;
+            self.recovery.suspend_record(&client).await;
             let revoked = self.stateids.write().revoke(number);
             if let Some(delegation) = revoked {
-                self.post(Task::Close(delegation));
+                self.post(ReaperTask::CloseRevoked(delegation));
             }
             // The client may have returned the delegation, or opened a file, since its record was
             // removed.
-            self.recovery.settle(&client).await;
+            self.recovery.sync_record(&client).await;
         }
     }
 }
@@ -143,4 +143,4 @@ impl Recalls for State {
 }
 
 /// How many delegations are recalled at a time when descriptors are short.
-const RECALLS_FOR_ROOM: usize = 64;
+const RECALL_BATCH: usize = 64;

@@ -20,7 +20,7 @@ pub(crate) struct Lease {
 
 /// How a sweep changed a lease.
 #[derive(Debug, PartialEq)]
-pub(super) enum Swept {
+pub(super) enum LeaseTransition {
     Unchanged,
     /// The lease has just run out, and its client is now a courtesy client.
     Expired,
@@ -33,8 +33,8 @@ pub(super) enum Swept {
 impl Lease {
     pub(crate) fn renew(&self) {
         // Most calls find the flag set. Not writing it again lets the cores share the cache line.
-        if self.flags.load(SeqCst) & HEARD == 0 {
-            self.flags.fetch_or(HEARD, SeqCst);
+        if self.flags.load(SeqCst) & RENEWED == 0 {
+            self.flags.fetch_or(RENEWED, SeqCst);
         }
     }
 
@@ -104,7 +104,7 @@ impl Lease {
         elapsed: Duration,
         period: Duration,
         is_connected: impl FnOnce() -> bool,
-    ) -> Swept {
+    ) -> LeaseTransition {
         let silence = self.silence() + elapsed;
         if silence > period && self.has_running_calls() && is_connected() {
             self.renew();
@@ -112,26 +112,26 @@ impl Lease {
         let next = |flags: u8| {
             if flags & ENDED != 0 {
                 None
-            } else if flags & HEARD != 0 {
+            } else if flags & RENEWED != 0 {
                 Some(0)
             } else {
                 (silence > period).then_some(COURTESY)
             }
         };
         let (Ok(before) | Err(before)) = self.flags.fetch_update(SeqCst, SeqCst, next);
-        let was_heard = before & HEARD != 0;
-        *self.silence.lock() = if was_heard { Duration::ZERO } else { silence };
+        let was_renewed = before & RENEWED != 0;
+        *self.silence.lock() = if was_renewed { Duration::ZERO } else { silence };
         match before {
-            0 if silence > period => Swept::Expired,
-            COURTESY if silence > period + COURTESY_MAX => Swept::Abandoned,
-            _ if before == COURTESY | HEARD => Swept::Returned,
-            _ => Swept::Unchanged,
+            0 if silence > period => LeaseTransition::Expired,
+            COURTESY if silence > period + COURTESY_MAX => LeaseTransition::Abandoned,
+            _ if before == COURTESY | RENEWED => LeaseTransition::Returned,
+            _ => LeaseTransition::Unchanged,
         }
     }
 }
 
 /// The client has called since the last sweep.
-const HEARD: u8 = 1;
+const RENEWED: u8 = 1;
 /// The lease had run out at the last sweep.
 const COURTESY: u8 = 2;
 /// The client has ended. This flag is never cleared.
@@ -146,19 +146,19 @@ mod tests {
     const PERIOD: Duration = Duration::from_secs(90);
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn sweep(lease: &Lease, elapsed: Duration) -> Swept {
+    fn sweep(lease: &Lease, elapsed: Duration) -> LeaseTransition {
         lease.sweep(elapsed, PERIOD, || true)
     }
 
     #[test]
     fn a_lease_runs_out_only_after_a_whole_period_of_silence() {
         let lease = Lease::default();
-        assert_eq!(sweep(&lease, PERIOD), Swept::Unchanged);
+        assert_eq!(sweep(&lease, PERIOD), LeaseTransition::Unchanged);
         lease.renew();
-        assert_eq!(sweep(&lease, SECOND), Swept::Unchanged);
-        assert_eq!(sweep(&lease, PERIOD), Swept::Unchanged);
+        assert_eq!(sweep(&lease, SECOND), LeaseTransition::Unchanged);
+        assert_eq!(sweep(&lease, PERIOD), LeaseTransition::Unchanged);
         assert!(!lease.end_if_expired());
-        assert_eq!(sweep(&lease, SECOND), Swept::Expired);
+        assert_eq!(sweep(&lease, SECOND), LeaseTransition::Expired);
         assert!(lease.end_if_expired() && !lease.end());
     }
 
@@ -166,14 +166,17 @@ mod tests {
     fn a_courtesy_client_is_kept_for_a_day_and_may_return() {
         let [silent, returning] = [(); 2].map(|()| Lease::default());
         for lease in [&silent, &returning] {
-            assert_eq!(sweep(lease, PERIOD + SECOND), Swept::Expired);
-            assert_eq!(sweep(lease, COURTESY_MAX - SECOND), Swept::Unchanged);
+            assert_eq!(sweep(lease, PERIOD + SECOND), LeaseTransition::Expired);
+            assert_eq!(
+                sweep(lease, COURTESY_MAX - SECOND),
+                LeaseTransition::Unchanged
+            );
         }
         returning.renew();
         assert!(!returning.end_if_expired());
-        assert_eq!(sweep(&returning, SECOND), Swept::Returned);
+        assert_eq!(sweep(&returning, SECOND), LeaseTransition::Returned);
         assert!(returning.is_valid());
-        assert_eq!(sweep(&silent, SECOND), Swept::Abandoned);
+        assert_eq!(sweep(&silent, SECOND), LeaseTransition::Abandoned);
     }
 
     #[test]
@@ -181,8 +184,11 @@ mod tests {
         let lease = Lease::default();
         lease.begin_call();
         for _ in 0..3 {
-            assert_eq!(sweep(&lease, PERIOD * 2), Swept::Unchanged);
+            assert_eq!(sweep(&lease, PERIOD * 2), LeaseTransition::Unchanged);
         }
-        assert_eq!(lease.sweep(PERIOD * 2, PERIOD, || false), Swept::Expired);
+        assert_eq!(
+            lease.sweep(PERIOD * 2, PERIOD, || false),
+            LeaseTransition::Expired
+        );
     }
 }

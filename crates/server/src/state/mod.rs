@@ -76,16 +76,18 @@ pub(crate) use self::client::{Client, ClientProtocol, RunningChange};
 use self::clock::Clock;
 pub(crate) use self::error::{Error, Result};
 pub(crate) use self::limits::Limit;
-use self::locks::Locks;
-pub(crate) use self::locks::{Conflict, LockOwner, LockRequest};
-pub(crate) use self::name::{Name, NameKey, ServerOwner, principal};
+use self::locks::LockTable;
+pub(crate) use self::locks::{LockConflict, LockOwner, LockRequest};
+pub(crate) use self::name::{ClientName, ClientNameKey, ServerOwner, principal};
 pub(crate) use self::pause::Pause;
 use self::pause::Pauses;
 pub(crate) use self::reclaim::ReclaimLevel;
 use self::recovery::Recovery;
 use self::stateids::StateidTable;
-pub(crate) use self::stateids::{Grant, Io, NoDelegation, Opening, Share, StateidLookup};
-use self::task::Task;
+pub(crate) use self::stateids::{
+    AuthorizedFile, IoKind, NoDelegation, OpenRequest, Share, StateidLookup,
+};
+use self::task::ReaperTask;
 use crate::random::random;
 
 /// The state of all clients of one server.
@@ -102,11 +104,11 @@ pub(crate) struct State {
     /// The clients that have ended, and whose state is not yet all freed.
     ended: RwLock<foldhash::HashMap<ClientId, Arc<Client>>>,
     stateids: Arc<RwLock<StateidTable>>,
-    locks: Locks,
+    locks: LockTable,
     /// The reaper's queue. It needs no bound, because each task stands for a client, a delegation,
     /// a waiter or a watch, and those are bounded.
-    tasks: mpsc::UnboundedSender<Task>,
-    inbox: tokio::sync::Mutex<mpsc::UnboundedReceiver<Task>>,
+    tasks: mpsc::UnboundedSender<ReaperTask>,
+    task_receiver: tokio::sync::Mutex<mpsc::UnboundedReceiver<ReaperTask>>,
     is_stopping: AtomicBool,
     /// A random key, for making IDs that must not be guessed.
     pub(crate) secret: [u8; 16],
@@ -116,11 +118,11 @@ impl State {
     /// Reads the `records`, and so may wait for the disk. Without them, the server takes a new
     /// identity, and no client can reclaim.
     pub(crate) fn new(lease: Duration, records: Option<Arc<ClientRecords>>) -> io::Result<Self> {
-        let (tasks, inbox) = mpsc::unbounded_channel();
+        let (tasks, task_receiver) = mpsc::unbounded_channel();
         let stateids = Arc::new(RwLock::new(StateidTable::new(random()?)));
         let lock_tasks = tasks.clone();
         // Sending fails only once the server has stopped.
-        let locks = Locks::new(move |event| _ = lock_tasks.send(Task::Lock(event)));
+        let locks = LockTable::new(move |event| _ = lock_tasks.send(ReaperTask::Lock(event)));
         let now = Instant::now();
         Ok(Self {
             server_id: match &records {
@@ -136,7 +138,7 @@ impl State {
             stateids,
             locks,
             tasks,
-            inbox: inbox.into(),
+            task_receiver: task_receiver.into(),
             is_stopping: false.into(),
             secret: random()?,
         })
@@ -167,14 +169,14 @@ impl State {
 
     /// The current time on the [`Clock`] that leases go by.
     pub(crate) fn now(&self) -> Instant {
-        self.clock.at(Instant::now())
+        self.clock.time_at(Instant::now())
     }
 
     fn leased_clients(&self) -> Vec<Arc<Client>> {
         self.leased.read().values().cloned().collect()
     }
 
-    fn post(&self, task: Task) {
+    fn post(&self, task: ReaperTask) {
         // `self` owns the receiver, so this cannot fail.
         _ = self.tasks.send(task);
     }

@@ -6,7 +6,7 @@ use flitfs_rpc::{Credential, Transport};
 
 /// What identifies a client across restarts, both its own and the server's.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub(crate) struct Name {
+pub(crate) struct ClientName {
     /// The server owner that the client was shown.
     pub(crate) server: ServerOwner,
     /// The client's name for itself (`co_ownerid`).
@@ -43,11 +43,11 @@ impl ServerOwner {
     }
 }
 
-/// The part of a [`Name`] that no two confirmed clients share.
-pub(crate) type NameKey = (ServerOwner, Arc<[u8]>);
+/// The part of a [`ClientName`] that no two confirmed clients share.
+pub(crate) type ClientNameKey = (ServerOwner, Arc<[u8]>);
 
-impl Name {
-    pub(crate) fn key(&self) -> NameKey {
+impl ClientName {
+    pub(crate) fn key(&self) -> ClientNameKey {
         (self.server, self.owner.clone())
     }
 
@@ -60,7 +60,7 @@ impl Name {
     }
 
     /// Whether the same machine may also have a client ID with the other server owner.
-    pub(crate) fn may_have_namesake(&self) -> bool {
+    pub(crate) fn may_use_both_server_owners(&self) -> bool {
         self.owner.starts_with(LINUX_PREFIX)
     }
 }

@@ -6,34 +6,34 @@ use flitfs_fs::Access;
 use flitfs_nfs::v4::Stateid;
 
 use super::client::ClientId;
-use super::courtesy::Eviction;
+use super::courtesy::EvictionReason;
 use super::release::release_entries;
-use super::{Client, Error, Grant, Opening, Result, Share, State, StateidLookup};
+use super::{AuthorizedFile, Client, Error, OpenRequest, Result, Share, State, StateidLookup};
 use crate::export::{FileId, Object, RequestContext};
 
 /// A share reservation for an open that may yet fail. It is given up on drop, unless it was
 /// committed.
 pub(crate) struct ShareReservation<'a> {
     state: &'a State,
-    opening: &'a Opening<'a>,
+    opening: &'a OpenRequest<'a>,
 }
 
 impl State {
     /// Checks that `client` may have one more open. Call this before the OPEN has any effect.
-    pub(crate) async fn check_room_for_open(
+    pub(crate) async fn check_open_limits(
         &self,
         client: &Client,
         needs_descriptor: bool,
     ) -> Result {
         loop {
-            let mut room = self.stateids().check_room(client);
+            let mut room = self.stateids().check_limits(client);
             if room.is_ok() && needs_descriptor {
                 room = self.check_descriptor_share(client);
             }
             let Err(error) = room else {
                 return Ok(());
             };
-            self.make_room_for_open(client, error).await?;
+            self.relieve_shortage_for_open(client, error).await?;
         }
     }
 
@@ -45,7 +45,7 @@ impl State {
         dir: &Object,
     ) -> Result {
         while let Err(error) = request.prepare_open(dir).await {
-            self.make_room_for_open(client, error.into()).await?;
+            self.relieve_shortage_for_open(client, error.into()).await?;
         }
         Ok(())
     }
@@ -58,15 +58,15 @@ impl State {
         file: &Object,
         access: Access,
         owner_override: bool,
-    ) -> Result<Grant> {
+    ) -> Result<AuthorizedFile> {
         self.release_ended(client, file.id).await?;
         loop {
-            match Grant::open(request, file, access, owner_override).await {
-                Ok(grant) => {
+            match AuthorizedFile::open(request, file, access, owner_override).await {
+                Ok(authorized) => {
                     *client.refused_since.lock() = None;
-                    return Ok(grant);
+                    return Ok(authorized);
                 }
-                Err(error) => self.make_room_for_open(client, error.into()).await?,
+                Err(error) => self.relieve_shortage_for_open(client, error.into()).await?,
             }
         }
     }
@@ -74,19 +74,24 @@ impl State {
     /// Reserves a share, and recalls the delegations that are in its way.
     pub(crate) async fn reserve_share<'a>(
         &'a self,
-        opening: &'a Opening<'a>,
+        opening: &'a OpenRequest<'a>,
     ) -> Result<ShareReservation<'a>> {
         let file = opening.file;
         let mut reserved = self.stateids.write().reserve(opening);
         if reserved == Err(Error::ShareDenied) {
-            self.evict_sharers(opening.client, file, opening.share)
+            self.evict_share_blockers(opening.client, file, opening.share)
                 .await?;
             reserved = self.stateids.write().reserve(opening);
         }
         if reserved == Err(Error::Delegated) {
-            let delegates = self.stateids().delegates(&file);
-            self.evict_from(opening.client, file, &delegates, Eviction::Delegation)
-                .await?;
+            let delegation_holders = self.stateids().delegation_holders(&file);
+            self.evict_blockers(
+                opening.client,
+                file,
+                &delegation_holders,
+                EvictionReason::Delegation,
+            )
+            .await?;
             reserved = self.stateids.write().reserve(opening);
         }
         if reserved == Err(Error::Delegated) {
@@ -99,9 +104,14 @@ impl State {
     }
 
     /// Evicts the courtesy clients whose opens of `file` collide with `share`.
-    pub(crate) async fn evict_sharers(&self, asker: &Client, file: FileId, share: Share) -> Result {
+    pub(crate) async fn evict_share_blockers(
+        &self,
+        requester: &Client,
+        file: FileId,
+        share: Share,
+    ) -> Result {
         let blockers = self.stateids().share_blockers(&file, share);
-        self.evict_from(asker, file, &blockers, Eviction::Share)
+        self.evict_blockers(requester, file, &blockers, EvictionReason::Share)
             .await
     }
 
@@ -109,36 +119,36 @@ impl State {
     /// through.
     pub(crate) async fn downgrade(
         &self,
-        at: StateidLookup,
+        lookup: StateidLookup,
         share: Share,
-        reading: Option<Grant>,
+        reading: Option<AuthorizedFile>,
     ) -> Result<Stateid> {
-        let (stateid, displaced) = self
-            .stateids
-            .write()
-            .downgrade(at, share, reading.as_ref())?;
-        Grant::close_all(displaced).await;
+        let (stateid, displaced) =
+            self.stateids
+                .write()
+                .downgrade(lookup, share, reading.as_ref())?;
+        AuthorizedFile::close_all(displaced).await;
         Ok(stateid)
     }
 
     /// Ends an open, and the locks that were taken through it.
-    pub(crate) async fn close(&self, at: StateidLookup) -> Result {
-        let locks = self.locks.of(at.file).await;
-        let entries = self.stateids.write().close(at)?;
+    pub(crate) async fn close(&self, lookup: StateidLookup) -> Result {
+        let locks = self.locks.acquire(lookup.file).await;
+        let entries = self.stateids.write().close(lookup)?;
         release_entries(locks, entries).await;
         Ok(())
     }
 
     /// Ends the opens that `client` has of a file that is gone, since the client can no longer
     /// close them.
-    pub(crate) async fn close_lost(&self, client: ClientId, file: FileId) {
-        let locks = self.locks.of(file).await;
-        let entries = self.stateids.write().close_lost(client, &file);
+    pub(crate) async fn close_stale(&self, client: ClientId, file: FileId) {
+        let locks = self.locks.acquire(file).await;
+        let entries = self.stateids.write().close_stale(client, &file);
         release_entries(locks, entries).await;
     }
 }
 
-impl Grant {
+impl AuthorizedFile {
     /// Opens `file` for the caller, as [`RequestContext::open`] does.
     pub(crate) async fn open(
         request: &RequestContext<'_>,
@@ -155,10 +165,10 @@ impl Grant {
 
 impl ShareReservation<'_> {
     /// Adds the share to what its owner has open. This fails only if the client has ended.
-    pub(crate) async fn commit(self, grant: &Grant) -> Result<Stateid> {
-        let (stateid, displaced) = self.state.stateids.write().open(self.opening, grant)?;
+    pub(crate) async fn commit(self, authorized: &AuthorizedFile) -> Result<Stateid> {
+        let (stateid, displaced) = self.state.stateids.write().open(self.opening, authorized)?;
         drop(self);
-        Grant::close_all(displaced).await;
+        AuthorizedFile::close_all(displaced).await;
         Ok(stateid)
     }
 }

@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 
 /// The pauses that are going on.
 #[derive(Default)]
-pub(super) struct Pauses(Arc<Mutex<ExportTable>>);
+pub(super) struct Pauses(Arc<Mutex<PauseTable>>);
 
 #[derive(Default)]
-struct ExportTable {
+struct PauseTable {
     last_number: u64,
     began: HashMap<u64, (IpAddr, Instant)>,
 }
@@ -21,7 +21,7 @@ struct ExportTable {
 /// dropped.
 #[must_use]
 pub(crate) struct Pause {
-    table: Arc<Mutex<ExportTable>>,
+    table: Arc<Mutex<PauseTable>>,
     number: u64,
 }
 

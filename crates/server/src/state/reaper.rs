@@ -5,7 +5,7 @@
 //!
 //! - The sweep of leases does no I/O.
 //! - The upkeep of recovery records waits only for the state directory.
-//! - The task loop spawns each [`Task`], which waits only for its own client or file.
+//! - The task loop spawns each [`ReaperTask`], which waits only for its own client or file.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -15,17 +15,17 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::courtesy::Eviction;
-use super::lease::Swept;
+use super::courtesy::EvictionReason;
+use super::lease::LeaseTransition;
 use super::locks::LockEvent;
 use super::stateids::Recall;
-use super::task::Task;
+use super::task::ReaperTask;
 use super::{Client, LockOwner, State};
 
 impl State {
     /// Runs for as long as the server does.
     pub(crate) async fn run(self: Arc<Self>) {
-        tokio::join!(self.run_tasks(), self.keep_sweeping(), self.keep_records());
+        tokio::join!(self.run_tasks(), self.run_sweeps(), self.maintain_records());
     }
 
     /// Recalls all delegations and waits a moment for them, then calls `stop_serving`. Only the
@@ -35,7 +35,7 @@ impl State {
     /// This blocks the thread for a few seconds at most, apart from the time in `stop_serving`.
     pub(crate) fn stop(&self, stop_serving: impl FnOnce()) {
         self.is_stopping.store(true, SeqCst);
-        let mut delegated = self.stateids().delegated();
+        let mut delegated = self.stateids().delegated_files();
         let deadline = Instant::now() + STOP_WAIT;
         loop {
             delegated.retain(|(file, _)| self.recall(file));
@@ -46,7 +46,7 @@ impl State {
         }
         stop_serving();
         for client in self.leased_clients() {
-            drop(self.recovery.settle(&client));
+            drop(self.recovery.sync_record(&client));
         }
         if !self.recovery.flush(FLUSH_WAIT) {
             tracing::warn!(
@@ -57,33 +57,33 @@ impl State {
     }
 
     async fn run_tasks(self: &Arc<Self>) {
-        let mut inbox = self.inbox.lock().await;
+        let mut task_receiver = self.task_receiver.lock().await;
         let mut running = JoinSet::new();
-        while let Some(task) = inbox.recv().await {
+        while let Some(task) = task_receiver.recv().await {
             while running.try_join_next().is_some() {}
             running.spawn(self.clone().run_task(task));
         }
     }
 
-    async fn run_task(self: Arc<Self>, task: Task) {
+    async fn run_task(self: Arc<Self>, task: ReaperTask) {
         match task {
-            Task::Broken(file) => _ = self.recall(&file),
-            Task::Recall(recall) => self.deliver(recall).await,
-            Task::Close(delegation) => delegation.close().await,
-            Task::Lock(LockEvent::LocalOpen(file)) => self.yield_to_opener(file).await,
-            Task::Lock(LockEvent::NotifyWaiter(waiter, delay)) => {
+            ReaperTask::BreakDelegations(file) => _ = self.recall(&file),
+            ReaperTask::SendRecall(recall) => self.send_recall(recall).await,
+            ReaperTask::CloseRevoked(delegation) => delegation.close().await,
+            ReaperTask::Lock(LockEvent::LocalOpen(file)) => self.evict_for_local_open(file).await,
+            ReaperTask::Lock(LockEvent::NotifyWaiter(waiter, delay)) => {
                 sleep(delay).await;
                 let LockOwner { client, name } = &waiter.owner;
                 client.protocol.notify_lock(client, name, waiter.file).await;
             }
-            Task::BeginCourtesy(client) => self.begin_courtesy(&client).await,
-            Task::EndCourtesy(client) => self.end_courtesy(&client).await,
-            Task::Release(client) => self.release_client(&client).await,
+            ReaperTask::BeginCourtesy(client) => self.begin_courtesy(&client).await,
+            ReaperTask::EndCourtesy(client) => self.end_courtesy(&client).await,
+            ReaperTask::ReleaseClient(client) => self.release_client(&client).await,
         }
     }
 
     /// Sends a recall again and again, until the client has heard it or the delegation is gone.
-    async fn deliver(&self, recall: Recall) {
+    async fn send_recall(&self, recall: Recall) {
         let client = &*recall.client;
         let stateid = recall.stateid;
         let is_held =
@@ -100,7 +100,7 @@ impl State {
         }
     }
 
-    async fn keep_sweeping(&self) {
+    async fn run_sweeps(&self) {
         let mut last = self.now();
         loop {
             sleep(tick(self.lease)).await;
@@ -131,26 +131,26 @@ impl State {
         if !paused.is_empty() {
             self.stateids.write().prolong_recalls(&paused, elapsed);
         }
-        self.make_room_for_delegations();
+        self.evict_for_delegations();
     }
 
     fn sweep_lease(&self, client: Arc<Client>, elapsed: Duration) {
         let is_connected = || !client.protocol.addresses(&client).is_empty();
         match client.lease.sweep(elapsed, self.lease, is_connected) {
-            Swept::Unchanged if !client.lease.is_expired() => {}
-            Swept::Returned => self.post(Task::EndCourtesy(client)),
-            _ if !self.stateids().holds_any(client.id) && !client.locks.any() => {
+            LeaseTransition::Unchanged if !client.lease.is_expired() => {}
+            LeaseTransition::Returned => self.post(ReaperTask::EndCourtesy(client)),
+            _ if !self.stateids().holds_any(client.id) && !client.locks.holds_any() => {
                 if client.lease.end_if_expired() {
-                    self.retire(&client);
+                    self.begin_release(&client);
                 }
             }
-            Swept::Unchanged => {}
-            Swept::Expired => self.post(Task::BeginCourtesy(client)),
-            Swept::Abandoned => _ = self.evict(&client, Eviction::Abandoned),
+            LeaseTransition::Unchanged => {}
+            LeaseTransition::Expired => self.post(ReaperTask::BeginCourtesy(client)),
+            LeaseTransition::Abandoned => _ = self.evict(&client, EvictionReason::Abandoned),
         }
     }
 
-    async fn keep_records(&self) {
+    async fn maintain_records(&self) {
         for round in 1u64.. {
             sleep(tick(self.lease)).await;
             let now = self.now();
@@ -158,7 +158,7 @@ impl State {
             self.recovery.sweep(now).await;
             if round.is_multiple_of(TICKS_PER_REVIEW) {
                 for client in self.leased_clients() {
-                    self.recovery.review(&client).await;
+                    self.recovery.review_record(&client).await;
                 }
             }
         }

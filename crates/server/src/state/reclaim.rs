@@ -37,7 +37,7 @@ pub(super) struct RecoveryStatus {
     /// The highest level that the client was granted since its record was last reviewed.
     recent: AtomicU8,
     /// Whether this server has ever begun to bring the client's record up to date.
-    pub(super) was_settled: AtomicBool,
+    pub(super) was_synced: AtomicBool,
     /// Set once the client has ended and its record is off the disk.
     pub(super) removed: SetOnce<()>,
 }
@@ -59,7 +59,7 @@ impl RecoveryStatus {
     /// Whether this server may have written a record for the client. Once the client has ended, a
     /// false answer stays false.
     pub(super) fn may_be_recorded(&self) -> bool {
-        self.was_settled.load(SeqCst)
+        self.was_synced.load(SeqCst)
     }
 
     /// Notes that the client was just granted state of this level. Returns whether its record must

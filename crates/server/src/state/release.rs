@@ -11,9 +11,9 @@ use flitfs_runtime::BoxFuture;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, stream};
 
-use super::locks::FileLocks;
-use super::stateids::Entry;
-use super::task::Task;
+use super::locks::FileLocksGuard;
+use super::stateids::StateidEntry;
+use super::task::ReaperTask;
 use super::{Client, Error, Result, State};
 use crate::export::FileId;
 
@@ -21,17 +21,17 @@ impl State {
     /// Ends a client whatever its lease says, as when it has restarted. This does not wait.
     pub(crate) fn end_client(&self, client: &Arc<Client>) {
         if client.lease.end() {
-            self.retire(client);
+            self.begin_release(client);
         }
     }
 
     /// Starts to free the state of a client whose lease has just been ended.
-    pub(super) fn retire(&self, client: &Arc<Client>) {
-        self.recovery.remove(client);
+    pub(super) fn begin_release(&self, client: &Arc<Client>) {
+        self.recovery.remove_record(client);
         self.leased.write().remove(&client.id);
         self.ended.write().insert(client.id, client.clone());
         client.protocol.ended(client);
-        self.post(Task::Release(client.clone()));
+        self.post(ReaperTask::ReleaseClient(client.clone()));
     }
 
     /// Frees all the state of a client that has ended.
@@ -45,28 +45,28 @@ impl State {
 
     /// Frees the state that ended clients still have on `file`. None of their writes to it lands
     /// afterwards.
-    pub(super) async fn release_ended(&self, asker: &Client, file: FileId) -> Result {
+    pub(super) async fn release_ended(&self, requester: &Client, file: FileId) -> Result {
         let ended: Vec<_> = self.ended.read().values().cloned().collect();
         for client in ended {
             if self.stateids().holds(client.id, &file) {
-                self.release_file_for(asker, &client, file).await?;
+                self.release_file_for(requester, &client, file).await?;
             }
         }
         Ok(())
     }
 
-    /// Like [`Self::release_file`], but for use within a call of `asker`. Gives up if `asker` ends
-    /// too, to avoid a deadlock: the changes that this waits for may then include this very call,
-    /// or be waiting for it.
+    /// Like [`Self::release_file`], but for use within a call of `requester`. Gives up if
+    /// `requester` ends too, to avoid a deadlock: the changes that this waits for may then include
+    /// this very call, or be waiting for it.
     pub(super) async fn release_file_for(
         &self,
-        asker: &Client,
+        requester: &Client,
         client: &Client,
         file: FileId,
     ) -> Result {
         tokio::select! {
             biased;
-            () = self.recovery.removed(asker) => return Err(Error::Expired),
+            () = self.recovery.wait_until_removed(requester) => return Err(Error::Expired),
             () = client.changes.wait(&file) => {}
         }
         self.release_file(client, file).await;
@@ -75,9 +75,9 @@ impl State {
 
     /// Frees the state that an ended client has on `file`. Several callers may do this at once.
     pub(super) async fn release_file(&self, client: &Client, file: FileId) {
-        self.recovery.removed(client).await;
+        self.recovery.wait_until_removed(client).await;
         client.changes.wait(&file).await;
-        let mut locks = self.locks.of(file).await;
+        let mut locks = self.locks.acquire(file).await;
         locks.release_client(client.id).await;
         let entries = self.stateids.write().remove_all(client.id, &file);
         release_entries(locks, entries).await;
@@ -85,8 +85,8 @@ impl State {
 }
 
 /// Releases the locks and closes the files behind entries that were taken out of the table.
-pub(super) async fn release_entries(mut locks: FileLocks<'_>, entries: Vec<Entry>) {
-    for owner in entries.iter().filter_map(Entry::lock_owner) {
+pub(super) async fn release_entries(mut locks: FileLocksGuard<'_>, entries: Vec<StateidEntry>) {
+    for owner in entries.iter().filter_map(StateidEntry::lock_owner) {
         locks.release_owner(&owner).await;
     }
     drop(locks);

@@ -7,18 +7,18 @@ use super::locks::LockEvent;
 use super::stateids::{Delegation, Recall};
 use crate::export::FileId;
 
-pub(super) enum Task {
+pub(super) enum ReaperTask {
     /// Recall the delegations of a file that has changed, or that somebody is waiting to change.
-    Broken(FileId),
+    BreakDelegations(FileId),
     /// Call a client back until it has heard of the recall.
-    Recall(Recall),
+    SendRecall(Recall),
     /// Close the file of a delegation that was revoked.
-    Close(Delegation),
+    CloseRevoked(Delegation),
     Lock(LockEvent),
     /// The client's lease has run out.
     BeginCourtesy(Arc<Client>),
     /// The courtesy client has called again.
     EndCourtesy(Arc<Client>),
     /// Free the state of a client that has ended.
-    Release(Arc<Client>),
+    ReleaseClient(Arc<Client>),
 }

@@ -24,7 +24,7 @@ impl Fixture {
     }
 
     fn join(&self, id: ClientId, host: [u8; 4]) -> Arc<Client> {
-        let name = Name {
+        let name = ClientName {
             server: ServerOwner::Main,
             owner: id.to_be_bytes().into(),
             principal: None,
@@ -43,16 +43,18 @@ impl Fixture {
     async fn recall_from(&self, client: &Arc<Client>, request: &RequestContext<'_>) -> Stateid {
         let state = &self.state;
         let file = request.make(&client.id.to_string(), 0o644).await;
-        let opening = Opening {
+        let opening = OpenRequest {
             client,
             owner: b"",
             file: file.id,
             share: Share::READ,
         };
         let access = opening.share.access();
-        let grant = Grant::open(request, &file, access, false).await.unwrap();
+        let authorized = AuthorizedFile::open(request, &file, access, false)
+            .await
+            .unwrap();
         let _reservation = state.reserve_share(&opening).await.unwrap();
-        let delegated = state.delegate(request, client, &file, grant, async { true });
+        let delegated = state.delegate(request, client, &file, authorized, async { true });
         let stateid = delegated.await.ok().unwrap();
         assert!(state.recall(&file.id));
         stateid
@@ -123,7 +125,7 @@ fn the_longest_silent_courtesy_client_is_evicted_first() {
         client.lease.sweep(TICK, LEASE, || false);
         client.lease.sweep(silence, LEASE, || false);
     }
-    let evict = || fixture.state.evict_for(limits::CLIENTS, HOST.into());
+    let evict = || fixture.state.evict_for_limit(limits::CLIENTS, HOST.into());
     let evicted = [(); 3].map(|()| evict().map(|client| client.id));
     assert_eq!(evicted, [Some(2), Some(1), None]);
 }
@@ -138,7 +140,10 @@ fn a_client_that_holds_nothing_comes_and_goes_although_the_state_directory_has_s
     assert_eq!(complete(), Some(Ok(())));
     assert_eq!(complete(), Some(Err(Error::CompleteAlready)));
     fixture.state.end_client(&client);
-    assert_eq!(recovery.removed(&client).now_or_never(), Some(()));
+    assert_eq!(
+        recovery.wait_until_removed(&client).now_or_never(),
+        Some(())
+    );
 }
 
 #[tokio::test]
@@ -147,12 +152,12 @@ async fn a_client_that_has_had_a_record_ends_only_once_the_state_directory_answe
     let client = fixture.join(1, HOST);
     let recovery = &fixture.state.recovery;
     recovery.complete(&client).await.unwrap();
-    recovery.raise(&client, ReclaimLevel::Opens).await;
+    recovery.raise_record(&client, ReclaimLevel::Opens).await;
     let stall = recovery.stall();
     fixture.state.end_client(&client);
-    assert_eq!(recovery.removed(&client).now_or_never(), None);
+    assert_eq!(recovery.wait_until_removed(&client).now_or_never(), None);
     drop(stall);
-    recovery.removed(&client).await;
+    recovery.wait_until_removed(&client).await;
 }
 
 #[test]

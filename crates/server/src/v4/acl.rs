@@ -8,12 +8,12 @@
 use flitfs_fs::{AclKind, PosixAcl};
 use flitfs_nfs::v4::Ace;
 
-use super::{Compound, Reply};
+use super::{Compound, OpReply};
 use crate::export::FileId;
 use crate::wire::acl_entries;
 
 impl Compound<'_> {
-    pub(super) async fn acl(&self, id: &FileId) -> Reply<Option<Vec<Ace<'static>>>> {
+    pub(super) async fn acl(&self, id: &FileId) -> OpReply<Option<Vec<Ace<'static>>>> {
         let object = self.resolve(*id).await?;
         let mut access = self.request.posix_acl(&object, AclKind::Access).await?;
         let default = self.request.posix_acl(&object, AclKind::Default).await?;

@@ -5,7 +5,7 @@ use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, NfsStat, Owne
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_xdr::Encode;
 
-use super::{Compound, Reply, convert};
+use super::{Compound, OpReply, convert};
 use crate::export::FileId;
 
 impl Compound<'_> {
@@ -23,7 +23,7 @@ impl Compound<'_> {
         id: &FileId,
         file: &fs::Attributes,
         asked: Bitmap,
-    ) -> Reply<Attributes<'static>> {
+    ) -> OpReply<Attributes<'static>> {
         let mask = asked & self.supported_attributes();
         ensure_readable(mask)?;
         let mut values = self.own_attributes(id, file);
@@ -62,7 +62,7 @@ impl Compound<'_> {
         id: &FileId,
         mask: Bitmap,
         values: &mut Attributes<'static>,
-    ) -> Reply {
+    ) -> OpReply {
         let object = self.resolve(*id).await?;
         if mask.intersects(Bitmap::USAGE) {
             put_usage(values, self.request.usage(&object).await?);

@@ -7,8 +7,8 @@ use flitfs_nfs::v4::{Opcode, Stateid, Status};
 use flitfs_rpc::server::Call;
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
 
-use super::session::{Sequenced, Slot};
-use super::{Reply, V4};
+use super::session::{SequenceOutcome, SlotGuard};
+use super::{OpReply, V4};
 use crate::export::{Entry, FileId, RequestContext};
 use crate::state::{Client, State};
 
@@ -22,10 +22,10 @@ pub(super) struct Compound<'a> {
     pub(super) count: u32,
     /// How many operations have begun, the running one included.
     pub(super) begun: u32,
-    pub(super) current: Option<Place>,
-    pub(super) saved: Option<Place>,
+    pub(super) current: Option<Filehandle>,
+    pub(super) saved: Option<Filehandle>,
     /// The outcome of the call's SEQUENCE, once that has run.
-    pub(super) sequenced: Option<Sequenced>,
+    pub(super) sequence_outcome: Option<SequenceOutcome>,
     /// The part of the call that is not yet decoded.
     pub(super) arguments: Decoder<'a>,
     pub(super) out: &'a mut Message,
@@ -41,21 +41,21 @@ impl<'a> Compound<'a> {
         Ok(self.slot()?.client())
     }
 
-    pub(super) fn current(&self) -> Result<&Place, Status> {
+    pub(super) fn current(&self) -> Result<&Filehandle, Status> {
         self.current.as_ref().ok_or(Status::NOFILEHANDLE)
     }
 
-    pub(super) fn current_mut(&mut self) -> Result<&mut Place, Status> {
+    pub(super) fn current_mut(&mut self) -> Result<&mut Filehandle, Status> {
         self.current.as_mut().ok_or(Status::NOFILEHANDLE)
     }
 
-    pub(super) fn saved(&self) -> Result<&Place, Status> {
+    pub(super) fn saved(&self) -> Result<&Filehandle, Status> {
         self.saved.as_ref().ok_or(Status::NOFILEHANDLE)
     }
 
     /// Checks that the session allows the reply to grow by `bytes`, with room left for the next
     /// operation to fail.
-    pub(super) fn check_room(&self, bytes: usize) -> Reply {
+    pub(super) fn check_reply_room(&self, bytes: usize) -> OpReply {
         if let Ok(slot) = self.slot() {
             slot.check_reply(self.bytes_taken() + bytes)?;
         }
@@ -63,8 +63,8 @@ impl<'a> Compound<'a> {
     }
 
     /// How many more bytes of results the running operation may have.
-    pub(super) fn room(&self) -> usize {
-        let bytes_max = self.slot().map_or(usize::MAX, Slot::reply_bytes_max);
+    pub(super) fn reply_room(&self) -> usize {
+        let bytes_max = self.slot().map_or(usize::MAX, SlotGuard::reply_bytes_max);
         bytes_max.saturating_sub(self.bytes_taken())
     }
 
@@ -72,18 +72,18 @@ impl<'a> Compound<'a> {
         self.out.len() + if self.is_last() { 0 } else { FAILURE_BYTES }
     }
 
-    pub(super) fn slot(&self) -> Result<&Slot, Status> {
-        match &self.sequenced {
-            Some(Sequenced::Fresh(slot)) => Ok(slot),
+    pub(super) fn slot(&self) -> Result<&SlotGuard, Status> {
+        match &self.sequence_outcome {
+            Some(SequenceOutcome::New(slot)) => Ok(slot),
             _ => Err(Status::OP_NOT_IN_SESSION),
         }
     }
 
-    pub(super) fn arguments<A: Decode<'a>>(&mut self) -> Reply<A> {
+    pub(super) fn arguments<A: Decode<'a>>(&mut self) -> OpReply<A> {
         Ok(self.arguments.decode()?)
     }
 
-    pub(super) fn put_results(&mut self, results: &impl Encode) -> Reply {
+    pub(super) fn put_results(&mut self, results: &impl Encode) -> OpReply {
         self.out.put(results);
         Ok(())
     }
@@ -91,14 +91,14 @@ impl<'a> Compound<'a> {
     /// Prepares for an operation that has an effect. It forgets the cached attributes, and refuses
     /// a client that has ended. It also checks the room for the results now, because the operation
     /// must not fail for want of that once it has had its effect.
-    pub(super) fn prepare_change(&mut self) -> Reply {
-        for place in self.current.iter_mut().chain(&mut self.saved) {
-            place.attributes = None;
+    pub(super) fn prepare_change(&mut self) -> OpReply {
+        for filehandle in self.current.iter_mut().chain(&mut self.saved) {
+            filehandle.attributes = None;
         }
-        if let Some(Sequenced::Fresh(slot)) = &mut self.sequenced {
-            slot.begin_change(self.current.as_ref().map(|place| &place.id))?;
+        if let Some(SequenceOutcome::New(slot)) = &mut self.sequence_outcome {
+            slot.begin_change(self.current.as_ref().map(|filehandle| &filehandle.id))?;
         }
-        self.check_room(CHANGE_RESULTS_BYTES_MAX)
+        self.check_reply_room(CHANGE_RESULTS_BYTES_MAX)
     }
 
     pub(super) fn is_last(&self) -> bool {
@@ -106,7 +106,7 @@ impl<'a> Compound<'a> {
     }
 
     /// Whether the running operation is followed by nothing, or by just a GETATTR.
-    pub(super) fn ends_at_once(&self) -> bool {
+    pub(super) fn at_most_getattr_follows(&self) -> bool {
         match self.count - self.begun {
             0 => true,
             1 => self.arguments.clone().decode() == Ok(Opcode::GETATTR),
@@ -118,7 +118,7 @@ impl<'a> Compound<'a> {
 /// The current or the saved filehandle. It is resolved to a file only by the operations that need
 /// that.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Filehandle {
     pub(super) id: FileId,
     /// The current stateid, which [`Stateid::CURRENT`] stands for.
     pub(super) stateid: Option<Stateid>,
@@ -126,7 +126,7 @@ pub(super) struct Place {
     pub(super) attributes: Option<Attributes>,
 }
 
-impl From<FileId> for Place {
+impl From<FileId> for Filehandle {
     fn from(id: FileId) -> Self {
         Self {
             id,
@@ -136,7 +136,7 @@ impl From<FileId> for Place {
     }
 }
 
-impl From<Entry> for Place {
+impl From<Entry> for Filehandle {
     fn from(entry: Entry) -> Self {
         Self {
             attributes: Some(entry.attributes),

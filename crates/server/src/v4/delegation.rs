@@ -2,14 +2,14 @@
 
 use flitfs_nfs::v4::{self, Ace, Claim, DelegReturn, Open, Stateid, WhyNoDelegation};
 
-use super::{Compound, Reply};
+use super::{Compound, OpReply};
 use crate::export::Object;
-use crate::state::{Grant, NoDelegation, Opening, ReclaimLevel, Share};
+use crate::state::{AuthorizedFile, NoDelegation, OpenRequest, ReclaimLevel, Share};
 
 impl Compound<'_> {
-    pub(super) async fn deleg_return(&mut self, DelegReturn(stateid): DelegReturn) -> Reply {
-        let at = self.stateid_lookup(stateid)?;
-        Ok(self.state().return_delegation(at).await?)
+    pub(super) async fn deleg_return(&mut self, DelegReturn(stateid): DelegReturn) -> OpReply {
+        let lookup = self.stateid_lookup(stateid)?;
+        Ok(self.state().return_delegation(lookup).await?)
     }
 
     /// Decides on a delegation for an OPEN that has succeeded. Also returns the reclaim level that
@@ -17,18 +17,18 @@ impl Compound<'_> {
     pub(super) async fn offer_delegation(
         &self,
         call: &Open<'_>,
-        opening: &Opening<'_>,
+        opening: &OpenRequest<'_>,
         file: &Object,
-        grant: Grant,
+        authorized: AuthorizedFile,
     ) -> (v4::Delegation<'static>, ReclaimLevel) {
-        let wish = call.access & Open::WANT_MASK;
+        let want = call.access & Open::WANT_MASK;
         let is_plain = matches!(call.claim, Claim::Null(_) | Claim::Fh);
-        let granted = match wish {
+        let granted = match want {
             Open::WANT_NO_DELEG => Err(WhyNoDelegation::NotWanted),
             Open::WANT_CANCEL => Err(WhyNoDelegation::Cancelled),
             Open::WANT_WRITE_DELEG => Err(WhyNoDelegation::WriteFileType),
             _ if opening.share != Share::READ || !is_plain => Err(UNAVAILABLE),
-            _ => self.delegate(&call.claim, opening, file, grant).await,
+            _ => self.delegate(&call.claim, opening, file, authorized).await,
         };
         match granted {
             Ok(stateid) => {
@@ -39,7 +39,7 @@ impl Compound<'_> {
                 };
                 (delegation, ReclaimLevel::Delegations)
             }
-            Err(_) if wish == 0 => (v4::Delegation::None, ReclaimLevel::Nothing),
+            Err(_) if want == 0 => (v4::Delegation::None, ReclaimLevel::Nothing),
             Err(why) => (v4::Delegation::Refused(why), ReclaimLevel::Nothing),
         }
     }
@@ -47,18 +47,18 @@ impl Compound<'_> {
     async fn delegate(
         &self,
         claim: &Claim<'_>,
-        opening: &Opening<'_>,
+        opening: &OpenRequest<'_>,
         file: &Object,
-        grant: Grant,
+        authorized: AuthorizedFile,
     ) -> Result<Stateid, WhyNoDelegation> {
         let state = self.state();
         let client = opening.client;
         if !self.v4.sessions.has_backchannel(client) {
             return Err(UNAVAILABLE);
         }
-        let is_unchanged = self.is_as_found(claim, file);
+        let is_unchanged = self.is_unchanged_since_lookup(claim, file);
         let granted = state
-            .delegate(self.request, client, file, grant, is_unchanged)
+            .delegate(self.request, client, file, authorized, is_unchanged)
             .await;
         granted.map_err(|why| match why {
             NoDelegation::Contention => WhyNoDelegation::Contention(false),
@@ -67,10 +67,10 @@ impl Compound<'_> {
     }
 
     /// Whether the file stayed as it was between its lookup and the start of its watch.
-    async fn is_as_found(&self, claim: &Claim<'_>, file: &Object) -> bool {
+    async fn is_unchanged_since_lookup(&self, claim: &Claim<'_>, file: &Object) -> bool {
         let now = match claim {
             Claim::Null(name) => {
-                let Ok(dir) = self.object().await else {
+                let Ok(dir) = self.resolve_current().await else {
                     return false;
                 };
                 let entry = self.request.lookup(&dir, name).await.ok();

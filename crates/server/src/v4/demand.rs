@@ -13,7 +13,7 @@ use crate::wire::LISTING_BYTES_MAX;
 
 /// Estimates the reply's size, and charges it to the account of the file in the first PUTFH.
 pub(crate) fn demand(arguments: Decoder<'_>, account_of: &dyn Fn(&[u8]) -> u64) -> Demand {
-    let mut scan = Scan {
+    let mut scan = DemandScan {
         arguments,
         account: None,
         account_of,
@@ -25,13 +25,13 @@ pub(crate) fn demand(arguments: Decoder<'_>, account_of: &dyn Fn(&[u8]) -> u64) 
     }
 }
 
-struct Scan<'a> {
+struct DemandScan<'a> {
     arguments: Decoder<'a>,
     account: Option<u64>,
     account_of: &'a dyn Fn(&[u8]) -> u64,
 }
 
-impl<'a> Scan<'a> {
+impl<'a> DemandScan<'a> {
     fn reply_bytes(&mut self) -> Option<usize> {
         let header: v4::Compound = self.decode()?;
         let mut bytes = header.tag.len() + OPERATION_BYTES;

@@ -5,12 +5,12 @@ use flitfs_nfs::v4::{
     Attributes, ChangeInfo, Create, CreateKind, CreateOk, Link, Remove, Rename, RenameOk, Status,
 };
 
-use super::{Compound, Reply, convert};
+use super::{Compound, OpReply, convert};
 use crate::export::{Change, Entry, FileId, Object};
 use crate::wire::device;
 
 impl<'a> Compound<'a> {
-    pub(super) async fn create(&mut self, call: Create<'_>) -> Reply<CreateOk> {
+    pub(super) async fn create(&mut self, call: Create<'_>) -> OpReply<CreateOk> {
         let dir = self.current()?.id;
         let target;
         let new = match call.kind {
@@ -29,7 +29,9 @@ impl<'a> Compound<'a> {
         };
         let name = convert::name(call.name)?;
         let dir = self.begin_change(dir).await?;
-        let entry = self.make(&dir.object, name, new, &call.attributes).await?;
+        let entry = self
+            .create_entry(&dir.object, name, new, &call.attributes)
+            .await?;
         let change = self.end_change(dir).await;
         self.current = Some(entry.into());
         let set = convert::applied(&call.attributes, &entry.attributes);
@@ -38,13 +40,13 @@ impl<'a> Compound<'a> {
 
     /// Creates a file for CREATE or OPEN. In a directory with a default ACL, the umask is ignored
     /// (RFC 8275).
-    pub(super) async fn make(
+    pub(super) async fn create_entry(
         &self,
         dir: &Object,
         name: &[u8],
         new: NewFile<'_>,
         asked: &Attributes<'_>,
-    ) -> Reply<Entry> {
+    ) -> OpReply<Entry> {
         self.ensure_supported(asked)?;
         let mut first = convert::set_attributes(asked)?;
         if let Some(given) = asked.mode_umask
@@ -60,7 +62,7 @@ impl<'a> Compound<'a> {
         Ok(self.request.create(dir, name, new, first).await?)
     }
 
-    pub(super) async fn link(&mut self, Link(name): Link<'_>) -> Reply<ChangeInfo> {
+    pub(super) async fn link(&mut self, Link(name): Link<'_>) -> OpReply<ChangeInfo> {
         let file = self.saved()?.id;
         let dir = self.current()?.id;
         let file = self.resolve(file).await?;
@@ -70,7 +72,7 @@ impl<'a> Compound<'a> {
         Ok(self.end_change(dir).await)
     }
 
-    pub(super) async fn remove(&mut self, Remove(name): Remove<'_>) -> Reply<ChangeInfo> {
+    pub(super) async fn remove(&mut self, Remove(name): Remove<'_>) -> OpReply<ChangeInfo> {
         let dir = self.current()?.id;
         let name = convert::name(name)?;
         self.check_may_unlink().await?;
@@ -82,7 +84,7 @@ impl<'a> Compound<'a> {
         Ok(self.end_change(dir).await)
     }
 
-    pub(super) async fn rename(&mut self, call: Rename<'_>) -> Reply<RenameOk> {
+    pub(super) async fn rename(&mut self, call: Rename<'_>) -> OpReply<RenameOk> {
         let from_id = self.saved()?.id;
         let to_id = self.current()?.id;
         let old = convert::name(call.from)?;
@@ -105,11 +107,11 @@ impl<'a> Compound<'a> {
     }
 
     /// Resolves a file that is about to be changed.
-    pub(super) async fn begin_change(&self, id: FileId) -> Reply<Changing<'a>> {
+    pub(super) async fn begin_change(&self, id: FileId) -> OpReply<PendingChange<'a>> {
         let change = self.request.begin_change(&id);
         let object = self.resolve(id).await?;
         let before = self.request.change_attribute(&id, &object.attributes);
-        Ok(Changing {
+        Ok(PendingChange {
             object,
             change,
             before,
@@ -117,12 +119,12 @@ impl<'a> Compound<'a> {
     }
 
     /// Reports the file's change attribute on either side of the change.
-    pub(super) async fn end_change(&self, changing: Changing<'a>) -> ChangeInfo {
-        let Changing {
+    pub(super) async fn end_change(&self, pending: PendingChange<'a>) -> ChangeInfo {
+        let PendingChange {
             object,
             change,
             before,
-        } = changing;
+        } = pending;
         // The change is made, so it must be reported even if the file can no longer be seen.
         let now = self.request.attributes(&object).await.ok();
         let attributes = now.unwrap_or(object.attributes);
@@ -135,7 +137,7 @@ impl<'a> Compound<'a> {
 }
 
 /// A file that is being changed.
-pub(super) struct Changing<'a> {
+pub(super) struct PendingChange<'a> {
     pub(super) object: Object,
     change: Change<'a>,
     /// The file's change attribute before the change.

@@ -3,10 +3,10 @@
 use flitfs_nfs::v4::{Opcode, Status};
 use flitfs_runtime::pin_in_place;
 
-use super::{Compound, Reply};
+use super::{Compound, OpReply};
 
 impl Compound<'_> {
-    pub(super) async fn dispatch(&mut self, opcode: Opcode) -> Reply {
+    pub(super) async fn dispatch(&mut self, opcode: Opcode) -> OpReply {
         // SEQUENCE must succeed, because Linux keeps a slot for as long as that gets DELAY.
         if self.call.must_retry_later && opcode != Opcode::SEQUENCE {
             return Err(Status::DELAY.into());

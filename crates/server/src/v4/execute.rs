@@ -11,8 +11,8 @@ use flitfs_rpc::Refusal;
 use flitfs_rpc::server::Call;
 use flitfs_xdr::Message;
 
-use super::session::Sequenced;
-use super::{Compound, Failure, Reply, V4};
+use super::session::SequenceOutcome;
+use super::{Compound, OpFailure, OpReply, V4};
 use crate::export::RequestContext;
 use crate::metrics::Event;
 
@@ -46,7 +46,7 @@ impl<'a> Compound<'a> {
             begun: 0,
             current: None,
             saved: None,
-            sequenced: None,
+            sequence_outcome: None,
             arguments,
             out,
         };
@@ -65,7 +65,7 @@ impl<'a> Compound<'a> {
             let timer = metrics.map(|metrics| (metrics, Instant::now()));
             let opcode;
             (opcode, status) = self.run_next().await;
-            if let Some(Sequenced::Replay(results)) = &self.sequenced {
+            if let Some(SequenceOutcome::Replay(results)) = &self.sequence_outcome {
                 self.out.truncate(start);
                 self.out.put(&**results);
                 self.request.shared.count(Event::ReplyCacheHit);
@@ -78,7 +78,7 @@ impl<'a> Compound<'a> {
         self.out.patch(start, status.code());
         self.out.patch(count_at, self.begun);
         // A SEQUENCE that fails leaves its slot as it was (RFC 8881 §2.10.6.1.2).
-        if let Some(Sequenced::Fresh(slot)) = self.sequenced.take()
+        if let Some(SequenceOutcome::New(slot)) = self.sequence_outcome.take()
             && (self.begun > 1 || status.0.is_ok())
         {
             slot.finish(|| self.out.since(start).into_owned().ok());
@@ -92,7 +92,7 @@ impl<'a> Compound<'a> {
             Ok(opcode) if opcode.is_defined_in(self.minor_version) => {
                 let status = NfsStat(Ok(()));
                 self.out.put(&OpResult { opcode, status });
-                (opcode, self.attempt(opcode).await)
+                (opcode, self.run_operation(opcode).await)
             }
             Ok(_) => (Opcode::ILLEGAL, Err(Status::OP_ILLEGAL.into())),
             Err(error) => (Opcode::ILLEGAL, Err(error.into())),
@@ -106,10 +106,10 @@ impl<'a> Compound<'a> {
         }
     }
 
-    async fn attempt(&mut self, opcode: Opcode) -> Reply {
+    async fn run_operation(&mut self, opcode: Opcode) -> OpReply {
         self.check_position(opcode)?;
         self.dispatch(opcode).await?;
-        self.check_room(0)
+        self.check_reply_room(0)
     }
 
     /// Checks that the operation may stand where it does in the call (RFC 8881 §18.46.3, and
@@ -117,7 +117,7 @@ impl<'a> Compound<'a> {
     fn check_position(&self, opcode: Opcode) -> Result<(), Status> {
         let is_first = self.begun == 1;
         match opcode {
-            _ if matches!(self.sequenced, Some(Sequenced::Uncached)) => {
+            _ if matches!(self.sequence_outcome, Some(SequenceOutcome::Uncached)) => {
                 Err(Status::RETRY_UNCACHED_REP)
             }
             Opcode::SEQUENCE if is_first => Ok(()),
@@ -130,10 +130,10 @@ impl<'a> Compound<'a> {
         }
     }
 
-    fn put_failure(&mut self, opcode: Opcode, failure: &Failure) -> NfsStat {
+    fn put_failure(&mut self, opcode: Opcode, failure: &OpFailure) -> NfsStat {
         let status = failure.status();
         tracing::debug!("{opcode:?} from {}: {status:?}", self.request.client());
-        if let Failure::Full(limit) = failure {
+        if let OpFailure::Full(limit) = failure {
             self.request.log_refusal(limit);
         }
         if let (Status::DELAY, Ok(client)) = (status, self.client()) {
@@ -143,7 +143,7 @@ impl<'a> Compound<'a> {
         let status = NfsStat(Err(status));
         self.out.put(&OpResult { opcode, status });
         match (opcode, failure) {
-            (_, Failure::WithBody(_, body)) => self.out.put(&**body),
+            (_, OpFailure::WithBody(_, body)) => self.out.put(&**body),
             (Opcode::SETATTR, _) => self.out.put(&v4::Bitmap::EMPTY),
             (Opcode::READ | Opcode::READLINK, _) => self.out.skip_bulk(),
             _ => self.out,

@@ -8,10 +8,10 @@ use crate::export::HandleError;
 use crate::state::{self, Limit, limits};
 
 /// An operation's results, or why it failed.
-pub(super) type Reply<T = ()> = Result<T, Failure>;
+pub(super) type OpReply<T = ()> = Result<T, OpFailure>;
 
 #[derive(Debug)]
-pub(super) enum Failure {
+pub(super) enum OpFailure {
     Status(Status),
     /// A limit was reached. The client gets `NOSPC`, and the limit is logged.
     Full(Limit),
@@ -19,7 +19,7 @@ pub(super) enum Failure {
     WithBody(Status, Box<Message>),
 }
 
-impl Failure {
+impl OpFailure {
     pub(super) fn with_body(status: Status, body: &impl Encode) -> Self {
         Self::WithBody(status, Box::new(body.to_message()))
     }
@@ -32,25 +32,25 @@ impl Failure {
     }
 }
 
-impl From<Status> for Failure {
+impl From<Status> for OpFailure {
     fn from(status: Status) -> Self {
         Self::Status(status)
     }
 }
 
-impl From<Limit> for Failure {
+impl From<Limit> for OpFailure {
     fn from(limit: Limit) -> Self {
         Self::Full(limit)
     }
 }
 
-impl From<xdr::Error> for Failure {
+impl From<xdr::Error> for OpFailure {
     fn from(_: xdr::Error) -> Self {
         Status::BADXDR.into()
     }
 }
 
-impl From<HandleError> for Failure {
+impl From<HandleError> for OpFailure {
     fn from(error: HandleError) -> Self {
         Self::Status(match error {
             HandleError::Malformed => Status::BADHANDLE,
@@ -60,7 +60,7 @@ impl From<HandleError> for Failure {
     }
 }
 
-impl From<state::Error> for Failure {
+impl From<state::Error> for OpFailure {
     fn from(error: state::Error) -> Self {
         Self::Status(match error {
             state::Error::BadStateid => Status::BAD_STATEID,
@@ -83,7 +83,7 @@ impl From<state::Error> for Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for OpFailure {
     fn from(error: Error) -> Self {
         Self::Status(match error {
             Error::TryLater => Status::DELAY,

@@ -5,23 +5,23 @@ use flitfs_fs::{Error, FileType};
 use flitfs_nfs::v4::{Commit, Read, ReadOk, Status, Verifier, Write, WriteOk};
 use flitfs_xdr::Bulk;
 
-use super::{Compound, Reply};
+use super::{Compound, OpReply};
 use crate::export::Object;
-use crate::state::Io;
+use crate::state::IoKind;
 use crate::wire::stability;
 
 impl Compound<'_> {
-    pub(super) async fn read_link(&mut self, (): ()) -> Reply<Bulk> {
-        let link = self.object().await?;
+    pub(super) async fn read_link(&mut self, (): ()) -> OpReply<Bulk> {
+        let link = self.resolve_current().await?;
         if link.attributes.file_type != FileType::Symlink {
             return Err(Status::WRONG_TYPE.into());
         }
         Ok(Bytes::from(self.request.read_link(&link).await?).into())
     }
 
-    pub(super) async fn read(&mut self, call: Read) -> Reply<ReadOk> {
+    pub(super) async fn read(&mut self, call: Read) -> OpReply<ReadOk> {
         let file = self
-            .regular_file(self.current()?, call.stateid, Io::Read)
+            .resolve_for_io(self.current()?, call.stateid, IoKind::Read)
             .await?;
         let (data, eof) = self.read_data(&file, call.offset, call.count).await?;
         Ok(ReadOk { eof, data })
@@ -35,15 +35,17 @@ impl Compound<'_> {
         file: &Object,
         offset: u64,
         count: u32,
-    ) -> Reply<(Bulk, bool)> {
-        let takes_files = self.call.takes_files && self.ends_at_once();
+    ) -> OpReply<(Bulk, bool)> {
+        let takes_files = self.call.takes_files && self.at_most_getattr_follows();
         Ok(self.request.read(file, offset, count, takes_files).await?)
     }
 
-    pub(super) async fn write(&mut self, call: Write) -> Reply<WriteOk> {
-        let place = self.current()?;
-        let _change = self.request.begin_change(&place.id);
-        let file = self.regular_file(place, call.stateid, Io::Write).await?;
+    pub(super) async fn write(&mut self, call: Write) -> OpReply<WriteOk> {
+        let filehandle = self.current()?;
+        let _change = self.request.begin_change(&filehandle.id);
+        let file = self
+            .resolve_for_io(filehandle, call.stateid, IoKind::Write)
+            .await?;
         let data = call.data.into_bytes().map_err(Error::from)?;
         let stability = stability(call.stable);
         let (count, verifier) = self
@@ -63,8 +65,8 @@ impl Compound<'_> {
     }
 
     /// Commits the whole file, whatever the range.
-    pub(super) async fn commit(&mut self, call: Commit) -> Reply<Verifier> {
-        let file = self.written_file().await?;
+    pub(super) async fn commit(&mut self, call: Commit) -> OpReply<Verifier> {
+        let file = self.resolve_for_commit().await?;
         if call.offset.checked_add(call.count.into()).is_none() {
             return Err(Status::INVAL.into());
         }

@@ -3,26 +3,26 @@
 use flitfs_fs::{Attributes, FileType};
 use flitfs_nfs::v4::{Flavor, Handle, Lookup, PutFh, SecInfo, SecInfoNoName, Status};
 
-use super::{Compound, Reply, convert};
+use super::{Compound, OpReply, convert};
 use crate::export::{Entry, FileId, Object};
 
 impl Compound<'_> {
     /// Resolves the current file.
-    pub(super) async fn object(&self) -> Reply<Object> {
+    pub(super) async fn resolve_current(&self) -> OpReply<Object> {
         self.resolve(self.current()?.id).await
     }
 
-    pub(super) fn put_fh(&mut self, PutFh(handle): PutFh) -> Reply {
+    pub(super) fn put_fh(&mut self, PutFh(handle): PutFh) -> OpReply {
         self.current = Some(self.request.verify(handle.as_bytes())?.into());
         Ok(())
     }
 
-    pub(super) async fn put_root_fh(&mut self, (): ()) -> Reply {
+    pub(super) async fn put_root_fh(&mut self, (): ()) -> OpReply {
         self.current = Some(self.request.root().await?.entry().into());
         Ok(())
     }
 
-    pub(super) fn get_fh(&mut self, (): ()) -> Reply<Handle> {
+    pub(super) fn get_fh(&mut self, (): ()) -> OpReply<Handle> {
         Ok(self.handle(&self.current()?.id))
     }
 
@@ -31,26 +31,26 @@ impl Compound<'_> {
         convert::handle(self.request.handle(id))
     }
 
-    pub(super) fn save_fh(&mut self, (): ()) -> Reply {
+    pub(super) fn save_fh(&mut self, (): ()) -> OpReply {
         self.saved = Some(*self.current()?);
         Ok(())
     }
 
-    pub(super) fn restore_fh(&mut self, (): ()) -> Reply {
+    pub(super) fn restore_fh(&mut self, (): ()) -> OpReply {
         self.current = Some(*self.saved()?);
         Ok(())
     }
 
-    pub(super) async fn lookup(&mut self, Lookup(name): Lookup<'_>) -> Reply {
-        let dir = self.object().await?;
+    pub(super) async fn lookup(&mut self, Lookup(name): Lookup<'_>) -> OpReply {
+        let dir = self.resolve_current().await?;
         ensure_no_symlink(&dir.attributes)?;
         let entry = self.request.lookup(&dir, convert::name(name)?).await?;
         self.current = Some(entry.into());
         Ok(())
     }
 
-    pub(super) async fn lookup_parent(&mut self, (): ()) -> Reply {
-        let dir = self.object().await?;
+    pub(super) async fn lookup_parent(&mut self, (): ()) -> OpReply {
+        let dir = self.resolve_current().await?;
         ensure_no_symlink(&dir.attributes)?;
         self.current = Some(self.parent(&dir).await?.into());
         Ok(())
@@ -59,8 +59,8 @@ impl Compound<'_> {
     pub(super) async fn sec_info(
         &mut self,
         SecInfo(name): SecInfo<'_>,
-    ) -> Reply<&'static [Flavor<'static>]> {
-        let dir = self.object().await?;
+    ) -> OpReply<&'static [Flavor<'static>]> {
+        let dir = self.resolve_current().await?;
         let found = self.request.lookup(&dir, convert::name(name)?).await?;
         self.current = None;
         Ok(self.flavors(&found.id))
@@ -69,8 +69,8 @@ impl Compound<'_> {
     pub(super) async fn sec_info_no_name(
         &mut self,
         style: SecInfoNoName,
-    ) -> Reply<&'static [Flavor<'static>]> {
-        let object = self.object().await?;
+    ) -> OpReply<&'static [Flavor<'static>]> {
+        let object = self.resolve_current().await?;
         let mut id = object.id;
         if style == SecInfoNoName::Parent {
             id = self.parent(&object).await?.id;
@@ -88,7 +88,7 @@ impl Compound<'_> {
         }
     }
 
-    async fn parent(&self, dir: &Object) -> Reply<Entry> {
+    async fn parent(&self, dir: &Object) -> OpReply<Entry> {
         let parent = self.request.lookup(dir, b"..").await?;
         if parent.id == dir.id {
             return Err(Status::NOENT.into());

@@ -10,14 +10,14 @@ use flitfs_nfs::v4::{Attributes, Bitmap, Entry, NfsStat, ReadDir, Status, Verifi
 use flitfs_xdr::Message;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Compound, Reply, attributes};
+use super::{Compound, OpReply, attributes};
 use crate::export::Object;
 use crate::wire::LISTING_BYTES_MAX;
 
 impl Compound<'_> {
     /// Ignores `dircount`, which is only a hint (RFC 8881 §18.23.3).
-    pub(super) async fn read_dir(&mut self, call: ReadDir) -> Reply<Message> {
-        let dir = self.object().await?;
+    pub(super) async fn read_dir(&mut self, call: ReadDir) -> OpReply<Message> {
+        let dir = self.resolve_current().await?;
         attributes::ensure_readable(call.attributes & self.supported_attributes())?;
         let mut after = Cookie(call.cookie);
         let mask = call.attributes;
@@ -25,7 +25,7 @@ impl Compound<'_> {
             return Err(Status::BAD_COOKIE.into());
         }
         let bytes_asked = call.maxcount.min(LISTING_BYTES_MAX) as usize;
-        let bytes_max = bytes_asked.min(self.room());
+        let bytes_max = bytes_asked.min(self.reply_room());
 
         let mut page = Message::new();
         let start = page.put(&VERIFIER).len();
@@ -76,7 +76,7 @@ impl Compound<'_> {
         entry: DirEntry<'_>,
         mask: Bitmap,
         deadline: Option<Instant>,
-    ) -> Reply {
+    ) -> OpReply {
         let name = entry.name.as_bytes();
         let described = match deadline {
             Some(deadline) => {
@@ -110,7 +110,7 @@ impl Compound<'_> {
         dir: &Object,
         entry: &DirEntry<'_>,
         mask: Bitmap,
-    ) -> Reply<Attributes<'static>> {
+    ) -> OpReply<Attributes<'static>> {
         if mask.is_empty() {
             return Ok(Attributes::default());
         }

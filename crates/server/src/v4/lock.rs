@@ -6,14 +6,16 @@ use flitfs_nfs::v4::{
 };
 
 use super::convert::owner_name;
-use super::{Compound, Failure, Reply};
-use crate::state::{Conflict, Grant, Io, LockOwner, LockRequest, ReclaimLevel, StateidLookup};
+use super::{Compound, OpFailure, OpReply};
+use crate::state::{
+    AuthorizedFile, IoKind, LockConflict, LockOwner, LockRequest, ReclaimLevel, StateidLookup,
+};
 
 impl Compound<'_> {
-    pub(super) async fn lock(&mut self, call: Lock<'_>) -> Reply<Stateid> {
+    pub(super) async fn lock(&mut self, call: Lock<'_>) -> OpReply<Stateid> {
         let state = self.state();
         let client = self.client()?;
-        let wanted = wanted(call.kind, call.range)?;
+        let wanted = requested_lock(call.kind, call.range)?;
         let (stateid, new_owner) = match call.locker {
             Locker::Existing { stateid, .. } => (stateid, None),
             Locker::New {
@@ -22,41 +24,41 @@ impl Compound<'_> {
                 ..
             } => (open_stateid, Some(owner_name(owner.owner)?.into())),
         };
-        let at = self.stateid_lookup(stateid)?;
-        let grant = self.lockable(at, wanted.kind).await?;
+        let lookup = self.stateid_lookup(stateid)?;
+        let authorized = self.file_for_lock(lookup, wanted.kind).await?;
         let recovery = &state.recovery;
         if call.reclaim {
             recovery
-                .check_reclaim(client, at.file, ReclaimLevel::MAY_HAVE_LOCKS)
+                .check_reclaim(client, lookup.file, ReclaimLevel::MAY_HAVE_LOCKS)
                 .await?;
         } else {
-            recovery.check_complete(client)?;
-            recovery.make_way_for(ReclaimLevel::MAY_HAVE_LOCKS).await?;
+            recovery.check_reclaim_complete(client)?;
+            recovery.enforce_grace(ReclaimLevel::MAY_HAVE_LOCKS).await?;
         }
         let is_blocking = matches!(call.kind, LockKind::ReadBlocking | LockKind::WriteBlocking);
         let request = LockRequest {
             request_context: self.request,
-            file: &grant.file,
+            file: &authorized.file,
             wanted,
             waits: is_blocking && !call.reclaim,
             is_reclaim: call.reclaim,
         };
-        let outcome = state.lock(client, at, new_owner, &request).await;
-        grant.close().await;
+        let outcome = state.lock(client, lookup, new_owner, &request).await;
+        authorized.close().await;
         match outcome? {
-            Ok(stateid) => self.announce(stateid),
+            Ok(stateid) => self.set_current_stateid(stateid),
             Err(_) if call.reclaim => Err(Status::RECLAIM_CONFLICT.into()),
             Err(conflict) => Err(self.denied(conflict)),
         }
     }
 
-    pub(super) async fn lock_test(&mut self, call: LockTest<'_>) -> Reply {
+    pub(super) async fn lock_test(&mut self, call: LockTest<'_>) -> OpReply {
         let state = self.state();
-        let file = self.regular(self.current()?.id).await?;
-        let wanted = wanted(call.kind, call.range)?;
+        let file = self.resolve_regular(self.current()?.id).await?;
+        let wanted = requested_lock(call.kind, call.range)?;
         state
             .recovery
-            .make_way_for(ReclaimLevel::MAY_HAVE_LOCKS)
+            .enforce_grace(ReclaimLevel::MAY_HAVE_LOCKS)
             .await?;
         let owner = LockOwner::new(self.client()?, owner_name(call.owner.owner)?.into());
         match state.test_lock(self.request, &file, &owner, wanted).await? {
@@ -65,23 +67,27 @@ impl Compound<'_> {
         }
     }
 
-    pub(super) async fn unlock(&mut self, call: Unlock) -> Reply<Stateid> {
-        let at = self.stateid_lookup(call.stateid)?;
-        let range = range(call.range)?;
-        let stateid = self.state().unlock(self.client()?, at, range).await?;
-        self.announce(stateid)
+    pub(super) async fn unlock(&mut self, call: Unlock) -> OpReply<Stateid> {
+        let lookup = self.stateid_lookup(call.stateid)?;
+        let range = byte_range(call.range)?;
+        let stateid = self.state().unlock(self.client()?, lookup, range).await?;
+        self.set_current_stateid(stateid)
     }
 
     /// The open file through which the caller may take a lock of this kind.
-    async fn lockable(&self, at: StateidLookup, kind: fs::LockKind) -> Reply<Grant> {
+    async fn file_for_lock(
+        &self,
+        lookup: StateidLookup,
+        kind: fs::LockKind,
+    ) -> OpReply<AuthorizedFile> {
         let write = kind == fs::LockKind::Exclusive;
-        let io = if write { Io::Write } else { Io::Read };
-        let grant = self.state().stateids().grant(at, io)?;
-        if grant.opener.is_none() {
+        let io = if write { IoKind::Write } else { IoKind::Read };
+        let authorized = self.state().stateids().file_for_io(lookup, io)?;
+        if authorized.opener.is_none() {
             return Err(Status::OPENMODE.into());
         }
-        if self.is_opener(&grant) {
-            return Ok(grant);
+        if self.is_opener(&authorized) {
+            return Ok(authorized);
         }
         let access = Access {
             read: !write,
@@ -90,12 +96,12 @@ impl Compound<'_> {
         };
         let state = self.state();
         let client = self.client()?;
-        let file = self.resolve_grant(&grant).await?;
+        let file = self.resolve_authorized(&authorized).await?;
         let opened = state.open_file(self.request, client, &file, access, true);
         Ok(opened.await?)
     }
 
-    fn denied(&self, Conflict { lock, owner }: Conflict) -> Failure {
+    fn denied(&self, LockConflict { lock, owner }: LockConflict) -> OpFailure {
         let ByteRange { first, last } = lock.range;
         let length = match last {
             u64::MAX => u64::MAX,
@@ -112,7 +118,7 @@ impl Compound<'_> {
             },
             owner: self.shown_owner(owner.as_ref()),
         };
-        Failure::with_body(Status::DENIED, &denied)
+        OpFailure::with_body(Status::DENIED, &denied)
     }
 
     /// What the caller is told about a lock's `owner`, which is `None` for a local process.
@@ -120,7 +126,7 @@ impl Compound<'_> {
         let (id, name) = owner.map_or((0, &[][..]), |owner| (owner.client.id, &owner.name));
         // Another client's ID would let the caller act as that client.
         let is_own = self.client().is_ok_and(|client| client.id == id);
-        let fits = name.len() + DENIED_BYTES <= self.room();
+        let fits = name.len() + DENIED_BYTES <= self.reply_room();
         StateOwner {
             client: if is_own { id } else { 0 },
             owner: if fits { name } else { &[] },
@@ -128,9 +134,9 @@ impl Compound<'_> {
     }
 }
 
-fn wanted(kind: LockKind, bytes: LockRange) -> Result<fs::Lock, Status> {
+fn requested_lock(kind: LockKind, bytes: LockRange) -> Result<fs::Lock, Status> {
     Ok(fs::Lock {
-        range: range(bytes)?,
+        range: byte_range(bytes)?,
         kind: match kind {
             LockKind::Read | LockKind::ReadBlocking => fs::LockKind::Shared,
             LockKind::Write | LockKind::WriteBlocking => fs::LockKind::Exclusive,
@@ -138,7 +144,7 @@ fn wanted(kind: LockKind, bytes: LockRange) -> Result<fs::Lock, Status> {
     })
 }
 
-fn range(LockRange { offset, length }: LockRange) -> Result<ByteRange, Status> {
+fn byte_range(LockRange { offset, length }: LockRange) -> Result<ByteRange, Status> {
     let last = match length {
         0 => None,
         u64::MAX => Some(u64::MAX),

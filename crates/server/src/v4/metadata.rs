@@ -6,53 +6,59 @@ use flitfs_nfs::v4::{
     Access, AccessOk, Attributes, Bitmap, GetAttr, NVerify, SetAttr, Status, Verify,
 };
 
-use super::{Compound, Reply, convert};
-use crate::state::Io;
+use super::{Compound, OpReply, convert};
+use crate::state::IoKind;
 
 impl Compound<'_> {
-    pub(super) async fn get_attr(&mut self, GetAttr(mask): GetAttr) -> Reply<Attributes<'static>> {
-        let place = self.current()?;
-        match &place.attributes {
-            Some(file) => self.describe(&place.id, file, mask).await,
+    pub(super) async fn get_attr(
+        &mut self,
+        GetAttr(mask): GetAttr,
+    ) -> OpReply<Attributes<'static>> {
+        let filehandle = self.current()?;
+        match &filehandle.attributes {
+            Some(file) => self.describe(&filehandle.id, file, mask).await,
             None => {
-                let file = self.object().await?.attributes;
-                self.describe(&place.id, &file, mask).await
+                let file = self.resolve_current().await?.attributes;
+                self.describe(&filehandle.id, &file, mask).await
             }
         }
     }
 
-    pub(super) async fn set_attr(&mut self, call: SetAttr<'_>) -> Reply<Bitmap> {
-        let place = self.current()?;
+    pub(super) async fn set_attr(&mut self, call: SetAttr<'_>) -> OpReply<Bitmap> {
+        let filehandle = self.current()?;
         self.ensure_supported(&call.attributes)?;
         // `mode_umask` has a meaning only for a new file (RFC 8275).
         if call.attributes.mode_umask.is_some() {
             return Err(Status::INVAL.into());
         }
         let changes = convert::set_attributes(&call.attributes)?;
-        let _change = self.request.begin_change(&place.id);
+        let _change = self.request.begin_change(&filehandle.id);
         let file = match changes.size {
-            Some(_) => self.regular_file(place, call.stateid, Io::Write).await?,
-            None => self.object().await?,
+            Some(_) => {
+                self.resolve_for_io(filehandle, call.stateid, IoKind::Write)
+                    .await?
+            }
+            None => self.resolve_current().await?,
         };
         self.request.set_attributes(&file, changes).await?;
         Ok(call.attributes.mask())
     }
 
-    pub(super) async fn verify(&mut self, Verify(expected): Verify<'_>) -> Reply {
-        if !self.has(&expected).await? {
+    pub(super) async fn verify(&mut self, Verify(expected): Verify<'_>) -> OpReply {
+        if !self.attributes_match(&expected).await? {
             return Err(Status::NOT_SAME.into());
         }
         Ok(())
     }
 
-    pub(super) async fn nverify(&mut self, NVerify(expected): NVerify<'_>) -> Reply {
-        if self.has(&expected).await? {
+    pub(super) async fn nverify(&mut self, NVerify(expected): NVerify<'_>) -> OpReply {
+        if self.attributes_match(&expected).await? {
             return Err(Status::SAME.into());
         }
         Ok(())
     }
 
-    async fn has(&mut self, expected: &Attributes<'_>) -> Reply<bool> {
+    async fn attributes_match(&mut self, expected: &Attributes<'_>) -> OpReply<bool> {
         self.current()?;
         self.ensure_supported(expected)?;
         if expected.rdattr_error.is_some() {
@@ -69,8 +75,8 @@ impl Compound<'_> {
         Ok(())
     }
 
-    pub(super) async fn access(&mut self, Access(asked): Access) -> Reply<AccessOk> {
-        let object = self.object().await?;
+    pub(super) async fn access(&mut self, Access(asked): Access) -> OpReply<AccessOk> {
+        let object = self.resolve_current().await?;
         let file_type = object.attributes.file_type;
         let mut access = crate::wire::rights(file_type, self.request.access(&object).await?);
         let mut supported = v3::Access::READ | v3::Access::MODIFY | v3::Access::EXTEND;

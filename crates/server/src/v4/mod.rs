@@ -38,7 +38,7 @@ use flitfs_xdr::Message;
 
 use self::compound::Compound;
 pub(crate) use self::demand::demand;
-use self::failure::{Failure, Reply};
+use self::failure::{OpFailure, OpReply};
 use self::session::Sessions;
 use crate::export::RequestContext;
 use crate::state::State;

@@ -14,12 +14,14 @@ use flitfs_nfs::v4::{
 };
 
 use super::convert::owner_name;
-use super::{Compound, Reply, convert, filehandle};
+use super::{Compound, OpReply, convert, filehandle};
 use crate::export::{FileId, Object};
-use crate::state::{self, Client, Grant, Io, Opening, ReclaimLevel, Share, StateidLookup};
+use crate::state::{
+    self, AuthorizedFile, Client, IoKind, OpenRequest, ReclaimLevel, Share, StateidLookup,
+};
 
 /// The file that an OPEN names, and how its directory changed.
-struct Found {
+struct OpenTarget {
     id: FileId,
     change: ChangeInfo,
     is_new: bool,
@@ -29,75 +31,89 @@ struct Found {
 }
 
 /// An open that has been entered in the stateid table.
-struct Opened {
+struct CompletedOpen {
     file: Object,
-    grant: Grant,
+    authorized: AuthorizedFile,
     stateid: Stateid,
 }
 
 impl Compound<'_> {
-    pub(super) async fn open(&mut self, call: Open<'_>) -> Reply<OpenOk<'static>> {
+    pub(super) async fn open(&mut self, call: Open<'_>) -> OpReply<OpenOk<'static>> {
         let client = self.client()?;
         let share = share(call.access, call.deny)?;
         let owner = owner_name(call.owner.owner)?;
-        let place = self.current()?.id;
-        self.admit(client, &call, share).await?;
-        let (found, file) = self.find_regular(place, &call).await?;
-        let opening = Opening {
+        let current = self.current()?.id;
+        self.check_open(client, &call, share).await?;
+        let (target, file) = self.find_regular(current, &call).await?;
+        let opening = OpenRequest {
             client,
             owner,
-            file: found.id,
+            file: target.id,
             share,
         };
-        let Opened {
+        let CompletedOpen {
             file,
-            grant,
+            authorized,
             stateid,
         } = match file {
-            Some(file) => self.open_found(&call.claim, &opening, &found, file).await?,
-            None => self.open_new(&call.claim, &opening, &found).await?,
+            Some(file) => {
+                self.open_existing(&call.claim, &opening, &target, file)
+                    .await?
+            }
+            None => self.open_new(&call.claim, &opening, &target).await?,
         };
-        let (delegation, level) = self.offer_delegation(&call, &opening, &file, grant).await;
+        let (delegation, level) = self
+            .offer_delegation(&call, &opening, &file, authorized)
+            .await;
         let level = level.max(reclaim_level(share));
-        self.state().recovery.raise(client, level).await;
+        self.state().recovery.raise_record(client, level).await;
 
-        self.current = Some(found.id.into());
+        self.current = Some(target.id.into());
         Ok(OpenOk {
-            stateid: self.announce(stateid)?,
-            change: found.change,
+            stateid: self.set_current_stateid(stateid)?,
+            change: target.change,
             flags: OpenOk::LOCKTYPE_POSIX | OpenOk::MAY_NOTIFY_LOCK,
-            set: found.set,
+            set: target.set,
             delegation,
         })
     }
 
-    pub(super) async fn open_downgrade(&mut self, call: OpenDowngrade) -> Reply<Stateid> {
-        let at = self.exact_lookup(call.stateid)?;
+    pub(super) async fn open_downgrade(&mut self, call: OpenDowngrade) -> OpReply<Stateid> {
+        let lookup = self.exact_stateid_lookup(call.stateid)?;
         let share = share(call.access, call.deny)?;
-        let reading = self.reopen_for_reading(at, share).await;
-        let stateid = self.state().downgrade(at, share, reading).await?;
-        self.announce(stateid)
+        let reading = self.reopen_for_reading(lookup, share).await;
+        let stateid = self.state().downgrade(lookup, share, reading).await?;
+        self.set_current_stateid(stateid)
     }
 
     /// Opens the file again, read-only, for a downgrade that gives up writing. A file that stayed
     /// open for writing could be neither executed nor delegated.
-    async fn reopen_for_reading(&self, at: StateidLookup, share: Share) -> Option<Grant> {
-        let old = self.state().stateids().grant(at, Io::Read).ok()?;
+    async fn reopen_for_reading(
+        &self,
+        lookup: StateidLookup,
+        share: Share,
+    ) -> Option<AuthorizedFile> {
+        let old = self
+            .state()
+            .stateids()
+            .file_for_io(lookup, IoKind::Read)
+            .ok()?;
         if share.access().write || !self.is_opener(&old) {
             return None;
         }
-        let file = self.resolve_grant(&old).await.ok()?;
-        let reopened = Grant::open(self.request, &file, share.access(), true).await;
+        let file = self.resolve_authorized(&old).await.ok()?;
+        let reopened = AuthorizedFile::open(self.request, &file, share.access(), true).await;
         reopened.ok()
     }
 
-    pub(super) async fn close(&mut self, call: Close) -> Reply<Stateid> {
-        self.state().close(self.exact_lookup(call.stateid)?).await?;
-        self.announce(Stateid::INVALID)
+    pub(super) async fn close(&mut self, call: Close) -> OpReply<Stateid> {
+        let lookup = self.exact_stateid_lookup(call.stateid)?;
+        self.state().close(lookup).await?;
+        self.set_current_stateid(Stateid::INVALID)
     }
 
     /// Makes every check that is possible before the file is created.
-    async fn admit(&self, client: &Arc<Client>, call: &Open<'_>, share: Share) -> Reply {
+    async fn check_open(&self, client: &Arc<Client>, call: &Open<'_>, share: Share) -> OpReply {
         let state = self.state();
         let recovery = &state.recovery;
         match call.claim {
@@ -115,13 +131,13 @@ impl Compound<'_> {
                 .check_reclaim(client, file, reclaim_level(share))
                 .await?;
         } else {
-            recovery.check_complete(client)?;
+            recovery.check_reclaim_complete(client)?;
             let collides_from = if share.denies() {
                 ReclaimLevel::Opens
             } else {
                 ReclaimLevel::Locks
             };
-            recovery.make_way_for(collides_from).await?;
+            recovery.enforce_grace(collides_from).await?;
         }
         // A client may have to open a file before it can return a recalled delegation, so such an
         // open is exempt from the client's share of descriptors.
@@ -129,7 +145,7 @@ impl Compound<'_> {
             call.claim,
             Claim::DelegateCurrent(..) | Claim::DelegateCurrentFh(_)
         );
-        Ok(state.check_room_for_open(client, !is_delegated).await?)
+        Ok(state.check_open_limits(client, !is_delegated).await?)
     }
 
     /// Finds or creates the file, and resolves it unless it is new.
@@ -137,47 +153,52 @@ impl Compound<'_> {
     /// If the name is replaced just after its lookup, the file that was found is gone. The client
     /// has no handle of that file, and would take `STALE` to mean the directory. So the lookup is
     /// repeated.
-    async fn find_regular(&self, place: FileId, call: &Open<'_>) -> Reply<(Found, Option<Object>)> {
+    async fn find_regular(
+        &self,
+        current: FileId,
+        call: &Open<'_>,
+    ) -> OpReply<(OpenTarget, Option<Object>)> {
         let mut gone = None;
         loop {
-            let found = self.find(place, call).await?;
-            if found.is_new {
-                return Ok((found, None));
+            let target = self.find(current, call).await?;
+            if target.is_new {
+                return Ok((target, None));
             }
-            let file = self.regular(found.id).await;
-            if !is(&file, Status::STALE) || found.id == place || gone == Some(found.id) {
-                return Ok((found, Some(file?)));
+            let file = self.resolve_regular(target.id).await;
+            if !has_status(&file, Status::STALE) || target.id == current || gone == Some(target.id)
+            {
+                return Ok((target, Some(file?)));
             }
-            if gone.replace(found.id).is_some() {
+            if gone.replace(target.id).is_some() {
                 return Err(Status::DELAY.into());
             }
         }
     }
 
-    async fn find(&self, place: FileId, call: &Open<'_>) -> Reply<Found> {
+    async fn find(&self, current: FileId, call: &Open<'_>) -> OpReply<OpenTarget> {
         let (Claim::Null(name) | Claim::DelegateCurrent(_, name)) = call.claim else {
-            return Ok(Found::existing(place, 0));
+            return Ok(OpenTarget::existing(current, 0));
         };
         let name = convert::name(name)?;
         let none = Attributes::default();
         let (new, asked) = match &call.create {
-            None => return self.find_existing(place, name).await,
+            None => return self.find_existing(current, name).await,
             Some(CreateHow::Unchecked(asked)) => {
-                return self.find_or_create(place, name, asked).await;
+                return self.find_or_create(current, name, asked).await;
             }
             Some(CreateHow::Guarded(asked)) => (NewFile::Regular, asked),
             Some(CreateHow::Exclusive(verifier)) => (NewFile::Exclusive(*verifier), &none),
             Some(CreateHow::Exclusive41(verifier, asked)) => (NewFile::Exclusive(*verifier), asked),
         };
-        self.create_file(place, name, new, asked).await
+        self.create_file(current, name, new, asked).await
     }
 
-    async fn find_existing(&self, dir: FileId, name: &[u8]) -> Reply<Found> {
+    async fn find_existing(&self, dir: FileId, name: &[u8]) -> OpReply<OpenTarget> {
         let dir = self.resolve(dir).await?;
         filehandle::ensure_no_symlink(&dir.attributes)?;
         let change = self.request.change_attribute(&dir.id, &dir.attributes);
         let entry = self.request.lookup(&dir, name).await?;
-        Ok(Found::existing(entry.id, change))
+        Ok(OpenTarget::existing(entry.id, change))
     }
 
     async fn find_or_create(
@@ -185,17 +206,17 @@ impl Compound<'_> {
         dir: FileId,
         name: &[u8],
         asked: &Attributes<'_>,
-    ) -> Reply<Found> {
+    ) -> OpReply<OpenTarget> {
         convert::set_attributes(asked)?;
         let mut existing = self.find_existing(dir, name).await;
-        if is(&existing, Status::NOENT) {
+        if has_status(&existing, Status::NOENT) {
             let created = self.create_file(dir, name, NewFile::Regular, asked).await;
-            if !is(&created, Status::EXIST) {
+            if !has_status(&created, Status::EXIST) {
                 return created;
             }
             // Somebody else created the file just now, and may have removed it again.
             existing = self.find_existing(dir, name).await;
-            if is(&existing, Status::NOENT) {
+            if has_status(&existing, Status::NOENT) {
                 return Err(Status::DELAY.into());
             }
         }
@@ -208,9 +229,9 @@ impl Compound<'_> {
         name: &[u8],
         new: NewFile<'_>,
         asked: &Attributes<'_>,
-    ) -> Reply<Found> {
+    ) -> OpReply<OpenTarget> {
         convert::set_attributes(asked)?;
-        let verifier_is_in = match new {
+        let verifier_attributes = match new {
             NewFile::Regular => Bitmap::EMPTY,
             _ if !convert::EXCLUSIVE.contains(asked.mask()) => return Err(Status::INVAL.into()),
             _ => Bitmap::TIME_ACCESS | Bitmap::TIME_MODIFY,
@@ -221,13 +242,13 @@ impl Compound<'_> {
         let state = self.state();
         let client = self.client()?;
         state.prepare_open(self.request, client, dir).await?;
-        let entry = self.make(dir, name, new, asked).await?;
-        Ok(Found {
+        let entry = self.create_entry(dir, name, new, asked).await?;
+        Ok(OpenTarget {
             id: entry.id,
             change: self.end_change(change).await,
             is_new: true,
             must_truncate: false,
-            set: convert::applied(asked, &entry.attributes) | verifier_is_in,
+            set: convert::applied(asked, &entry.attributes) | verifier_attributes,
         })
     }
 
@@ -236,56 +257,59 @@ impl Compound<'_> {
     async fn open_new(
         &self,
         claim: &Claim<'_>,
-        opening: &Opening<'_>,
-        found: &Found,
-    ) -> Reply<Opened> {
-        let (file, grant) = outwait_delay(opening.client, || async {
-            let file = self.regular(found.id).await?;
-            let grant = self.open_file(claim, opening, &file, true).await?;
-            Ok((file, grant))
+        opening: &OpenRequest<'_>,
+        target: &OpenTarget,
+    ) -> OpReply<CompletedOpen> {
+        let (file, authorized) = retry_on_delay(opening.client, || async {
+            let file = self.resolve_regular(target.id).await?;
+            let authorized = self.open_file(claim, opening, &file, true).await?;
+            Ok((file, authorized))
         })
         .await?;
         // The file stays open between tries, because closing it would give up the descriptors that
         // were reserved for it.
-        let claiming = || self.claim_share(claim, opening, found, &grant);
-        let claimed = outwait_delay(opening.client, claiming).await;
-        Opened::new(file, grant, claimed).await
+        let commit = || self.commit_open(claim, opening, target, &authorized);
+        let committed = retry_on_delay(opening.client, commit).await;
+        CompletedOpen::new(file, authorized, committed).await
     }
 
-    async fn open_found(
+    async fn open_existing(
         &self,
         claim: &Claim<'_>,
-        opening: &Opening<'_>,
-        found: &Found,
+        opening: &OpenRequest<'_>,
+        target: &OpenTarget,
         file: Object,
-    ) -> Reply<Opened> {
-        let grant = self.open_file(claim, opening, &file, false).await?;
-        let claimed = self.claim_share(claim, opening, found, &grant).await;
-        Opened::new(file, grant, claimed).await
+    ) -> OpReply<CompletedOpen> {
+        let authorized = self.open_file(claim, opening, &file, false).await?;
+        let committed = self.commit_open(claim, opening, target, &authorized).await;
+        CompletedOpen::new(file, authorized, committed).await
     }
 
     async fn open_file(
         &self,
         claim: &Claim<'_>,
-        opening: &Opening<'_>,
+        opening: &OpenRequest<'_>,
         file: &Object,
         is_new: bool,
-    ) -> Reply<Grant> {
+    ) -> OpReply<AuthorizedFile> {
         let state = self.state();
         let client = opening.client;
         let access = opening.share.access();
         let was_open = match *claim {
             Claim::Previous(_) => true,
             Claim::DelegateCurrent(stateid, _) | Claim::DelegateCurrentFh(stateid) => {
-                let at = self.stateid_lookup_at(&file.id.into(), stateid)?;
-                let grant = state.stateids().delegation(at)?.clone();
-                if self.is_opener(&grant) && !access.write {
-                    return Ok(grant);
+                let lookup = self.stateid_lookup_for(&file.id.into(), stateid)?;
+                let authorized = state.stateids().delegation(lookup)?.clone();
+                if self.is_opener(&authorized) && !access.write {
+                    return Ok(authorized);
                 }
                 true
             }
             _ if access.write && !is_new => {
-                state.recovery.make_way_for(Io::Write.yields_to()).await?;
+                state
+                    .recovery
+                    .enforce_grace(IoKind::Write.conflicting_level())
+                    .await?;
                 false
             }
             _ => false,
@@ -299,13 +323,13 @@ impl Compound<'_> {
     }
 
     /// Puts the open in the table, and truncates its file once nothing can refuse it.
-    async fn claim_share(
+    async fn commit_open(
         &self,
         claim: &Claim<'_>,
-        opening: &Opening<'_>,
-        found: &Found,
-        grant: &Grant,
-    ) -> Reply<Stateid> {
+        opening: &OpenRequest<'_>,
+        target: &OpenTarget,
+        authorized: &AuthorizedFile,
+    ) -> OpReply<Stateid> {
         let reservation = match (self.state().reserve_share(opening).await, claim) {
             (Err(state::Error::ShareDenied), Claim::Previous(_)) => {
                 return Err(Status::RECLAIM_CONFLICT.into());
@@ -316,18 +340,18 @@ impl Compound<'_> {
         if let Claim::Previous(_) = claim {
             let level = reclaim_level(opening.share);
             recovery
-                .check_reclaim(opening.client, found.id, level)
+                .check_reclaim(opening.client, target.id, level)
                 .await?;
         } else if opening.share.denies() {
-            recovery.note_conflict(found.id, ReclaimLevel::Opens);
+            recovery.note_conflict(target.id, ReclaimLevel::Opens);
         }
-        if found.must_truncate {
-            self.truncate(grant, opening).await?;
+        if target.must_truncate {
+            self.truncate(authorized, opening).await?;
         }
-        Ok(reservation.commit(grant).await?)
+        Ok(reservation.commit(authorized).await?)
     }
 
-    async fn truncate(&self, grant: &Grant, opening: &Opening<'_>) -> Reply {
+    async fn truncate(&self, authorized: &AuthorizedFile, opening: &OpenRequest<'_>) -> OpReply {
         if !opening.share.access().write {
             return Err(Status::INVAL.into());
         }
@@ -336,12 +360,12 @@ impl Compound<'_> {
             size: Some(0),
             ..SetAttributes::default()
         };
-        let file = self.resolve_grant(grant).await?;
+        let file = self.resolve_authorized(authorized).await?;
         Ok(self.request.set_attributes(&file, empty).await?)
     }
 }
 
-impl Found {
+impl OpenTarget {
     fn existing(id: FileId, change: u64) -> Self {
         Self {
             id,
@@ -365,17 +389,21 @@ impl Found {
     }
 }
 
-impl Opened {
-    /// Closes the file if its share could not be claimed.
-    async fn new(file: Object, grant: Grant, claimed: Reply<Stateid>) -> Reply<Self> {
-        match claimed {
+impl CompletedOpen {
+    /// Closes the file if the open could not be committed.
+    async fn new(
+        file: Object,
+        authorized: AuthorizedFile,
+        committed: OpReply<Stateid>,
+    ) -> OpReply<Self> {
+        match committed {
             Ok(stateid) => Ok(Self {
                 file,
-                grant,
+                authorized,
                 stateid,
             }),
             Err(failure) => {
-                grant.close().await;
+                authorized.close().await;
                 Err(failure)
             }
         }
@@ -383,37 +411,37 @@ impl Opened {
 }
 
 /// Repeats `step` for as long as it fails with `DELAY`.
-async fn outwait_delay<T, F>(client: &Client, step: impl Fn() -> F) -> Reply<T>
+async fn retry_on_delay<T, F>(client: &Client, step: impl Fn() -> F) -> OpReply<T>
 where
-    F: Future<Output = Reply<T>>,
+    F: Future<Output = OpReply<T>>,
 {
-    let mut pause = RETRY_MIN;
+    let mut backoff = RETRY_MIN;
     loop {
         let outcome = step().await;
-        if !is(&outcome, Status::DELAY) {
+        if !has_status(&outcome, Status::DELAY) {
             return outcome;
         }
         // The locks of a client that has ended are freed only once this call is over.
         if client.lease.has_ended() {
             return Err(Status::EXPIRED.into());
         }
-        tokio::time::sleep(pause).await;
-        pause = RETRY_MAX.min(pause * 2);
+        tokio::time::sleep(backoff).await;
+        backoff = RETRY_MAX.min(backoff * 2);
     }
 }
 
-fn is<T>(reply: &Reply<T>, status: Status) -> bool {
+fn has_status<T>(reply: &OpReply<T>, status: Status) -> bool {
     matches!(reply, Err(failure) if failure.status() == status)
 }
 
 /// The share that an OPEN's `access` and `deny` ask for. The bits of `access` that ask for a
 /// delegation are checked, and then left out.
 fn share(access: u32, deny: u32) -> Result<Share, Status> {
-    let wishes = Open::WANT_MASK | Open::WANT_SIGNAL | Open::WANT_PUSH;
+    let want_bits = Open::WANT_MASK | Open::WANT_SIGNAL | Open::WANT_PUSH;
     if access & Open::WANT_MASK > Open::WANT_CANCEL {
         return Err(Status::INVAL);
     }
-    Share::new(access & !wishes, deny).ok_or(Status::INVAL)
+    Share::new(access & !want_bits, deny).ok_or(Status::INVAL)
 }
 
 fn reclaim_level(share: Share) -> ReclaimLevel {

@@ -8,24 +8,24 @@ use flitfs_nfs::v4::{
 use parking_lot::RwLock;
 
 use super::convert::owner_name;
-use super::session::Clients;
-use super::{Compound, Failure, Reply};
-use crate::state::{Name, ServerOwner, principal};
+use super::session::ClientTable;
+use super::{Compound, OpFailure, OpReply};
+use crate::state::{ClientName, ServerOwner, principal};
 
 impl<'a> Compound<'a> {
-    pub(super) fn sequence(&mut self, call: Sequence) -> Reply<SequenceOk> {
+    pub(super) fn sequence(&mut self, call: Sequence) -> OpReply<SequenceOk> {
         let sessions = &self.v4.sessions;
         let host = self.request.client();
-        let (sequenced, results) = sessions.sequence(&call, self.call, host, self.count)?;
-        self.sequenced = Some(sequenced);
+        let (sequence_outcome, results) = sessions.sequence(&call, self.call, host, self.count)?;
+        self.sequence_outcome = Some(sequence_outcome);
         Ok(results)
     }
 
     /// RFC 8881 §18.35.
-    pub(super) fn exchange_id(&mut self, call: ExchangeId) -> Reply<ExchangeIdOk<'a>> {
+    pub(super) fn exchange_id(&mut self, call: ExchangeId) -> OpReply<ExchangeIdOk<'a>> {
         let state = self.state();
         let server = ServerOwner::shown_to(call.owner, self.call.transport);
-        let name = Name {
+        let name = ClientName {
             server,
             owner: owner_name(call.owner)?.into(),
             principal: principal(self.call.credential),
@@ -75,7 +75,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.36.
-    pub(super) fn create_session(&mut self, call: CreateSession) -> Reply<CreateSessionOk> {
+    pub(super) fn create_session(&mut self, call: CreateSession) -> OpReply<CreateSessionOk> {
         if call.flags & !SESSION_FLAGS != 0 {
             return Err(Status::INVAL.into());
         }
@@ -97,7 +97,7 @@ impl<'a> Compound<'a> {
             }
             drop(clients);
             match created {
-                Err(Failure::Full(limit)) if state.evict_for(limit, host).is_some() => {}
+                Err(OpFailure::Full(limit)) if state.evict_for_limit(limit, host).is_some() => {}
                 created => break created?,
             }
         };
@@ -117,7 +117,7 @@ impl<'a> Compound<'a> {
     pub(super) fn bind_conn_to_session(
         &mut self,
         call: BindConnToSession,
-    ) -> Reply<BindConnToSession> {
+    ) -> OpReply<BindConnToSession> {
         let session = self.clients().read().session(&call.session)?;
         session.client.lease.renew();
         session.bind(
@@ -136,7 +136,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.33.
-    pub(super) fn backchannel_ctl(&mut self, call: BackchannelCtl) -> Reply {
+    pub(super) fn backchannel_ctl(&mut self, call: BackchannelCtl) -> OpReply {
         // There are no RPCSEC_GSS contexts for a handle to name.
         let is_gss = |flavor: &CallbackSecurity| matches!(flavor, CallbackSecurity::Gss { .. });
         if call.security.iter().any(is_gss) {
@@ -147,7 +147,7 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.37.
-    pub(super) fn destroy_session(&mut self, DestroySession(id): DestroySession) -> Reply {
+    pub(super) fn destroy_session(&mut self, DestroySession(id): DestroySession) -> OpReply {
         if self.session_id() == Some(id) && !self.is_last() {
             return Err(Status::NOT_ONLY_OP.into());
         }
@@ -160,19 +160,22 @@ impl<'a> Compound<'a> {
     }
 
     /// §18.50.
-    pub(super) async fn destroy_clientid(&mut self, DestroyClientId(id): DestroyClientId) -> Reply {
+    pub(super) async fn destroy_clientid(
+        &mut self,
+        DestroyClientId(id): DestroyClientId,
+    ) -> OpReply {
         let state = self.state();
         let holds_state = |id| state.stateids().holds_any(id);
         let destroyed = self.clients().write().destroy(id, holds_state)?;
         if let Some(client) = destroyed {
             state.end_client(&client);
-            state.recovery.removed(&client).await;
+            state.recovery.wait_until_removed(&client).await;
         }
         Ok(())
     }
 
     /// §18.51. The form for one file system is for migration, and means nothing here.
-    pub(super) async fn reclaim_complete(&mut self, call: ReclaimComplete) -> Reply {
+    pub(super) async fn reclaim_complete(&mut self, call: ReclaimComplete) -> OpReply {
         if call.one_fs {
             self.current()?;
             return Ok(());
@@ -180,7 +183,7 @@ impl<'a> Compound<'a> {
         Ok(self.state().recovery.complete(self.client()?).await?)
     }
 
-    fn clients(&self) -> &'a RwLock<Clients> {
+    fn clients(&self) -> &'a RwLock<ClientTable> {
         &self.v4.sessions.clients
     }
 

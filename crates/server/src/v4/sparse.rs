@@ -7,10 +7,10 @@ use flitfs_nfs::v4::{
 };
 use flitfs_xdr::Unplaced;
 
-use super::compound::Place;
-use super::{Compound, Reply};
+use super::compound::Filehandle;
+use super::{Compound, OpReply};
 use crate::export::{Change, Object};
-use crate::state::Io;
+use crate::state::IoKind;
 
 impl<'a> Compound<'a> {
     /// Describes a hole at the start of the range, and sends all after it as data.
@@ -20,9 +20,9 @@ impl<'a> Compound<'a> {
     pub(super) async fn read_plus(
         &mut self,
         ReadPlus(call): ReadPlus,
-    ) -> Reply<ReadPlusOk<Unplaced>> {
+    ) -> OpReply<ReadPlusOk<Unplaced>> {
         let file = self
-            .regular_file(self.current()?, call.stateid, Io::Read)
+            .resolve_for_io(self.current()?, call.stateid, IoKind::Read)
             .await?;
         let size = file.attributes.size;
         let mut length = 0;
@@ -49,9 +49,9 @@ impl<'a> Compound<'a> {
     }
 
     /// Fails with `NXIO` if no data follows, as Linux nfsd does and as older clients rely on.
-    pub(super) async fn seek(&mut self, call: Seek) -> Reply<SeekOk> {
+    pub(super) async fn seek(&mut self, call: Seek) -> OpReply<SeekOk> {
         let file = self
-            .regular_file(self.current()?, call.stateid, Io::Read)
+            .resolve_for_io(self.current()?, call.stateid, IoKind::Read)
             .await?;
         let what = match call.what {
             Content::Data => fs::Seek::Data,
@@ -63,16 +63,20 @@ impl<'a> Compound<'a> {
         Ok(SeekOk { eof, offset })
     }
 
-    pub(super) async fn allocate(&mut self, Allocate(extent): Allocate) -> Reply {
-        let (_change, file) = self.target(self.current()?, extent.stateid).await?;
+    pub(super) async fn allocate(&mut self, Allocate(extent): Allocate) -> OpReply {
+        let (_change, file) = self
+            .resolve_for_write(self.current()?, extent.stateid)
+            .await?;
         Ok(self
             .request
             .allocate(&file, extent.offset, extent.length)
             .await?)
     }
 
-    pub(super) async fn deallocate(&mut self, Deallocate(extent): Deallocate) -> Reply {
-        let (_change, file) = self.target(self.current()?, extent.stateid).await?;
+    pub(super) async fn deallocate(&mut self, Deallocate(extent): Deallocate) -> OpReply {
+        let (_change, file) = self
+            .resolve_for_write(self.current()?, extent.stateid)
+            .await?;
         Ok(self
             .request
             .deallocate(&file, extent.offset, extent.length)
@@ -80,12 +84,12 @@ impl<'a> Compound<'a> {
     }
 
     /// Copies synchronously, and so may copy only the start of a long range.
-    pub(super) async fn copy(&mut self, call: CopyRange<'_>) -> Reply<CopyOk> {
+    pub(super) async fn copy(&mut self, call: CopyRange<'_>) -> OpReply<CopyOk> {
         if !call.source_servers.is_empty() {
             return Err(Status::NOTSUPP.into());
         }
         let range = call.transfer;
-        let (_change, [from, to]) = self.transfer(range).await?;
+        let (_change, [from, to]) = self.resolve_source_and_destination(range).await?;
         let from_offset = range.source_offset;
         let to_offset = range.destination_offset;
         let copied = self
@@ -105,8 +109,8 @@ impl<'a> Compound<'a> {
         })
     }
 
-    pub(super) async fn clone_range(&mut self, CloneRange(range): CloneRange) -> Reply {
-        let (_change, [from, to]) = self.transfer(range).await?;
+    pub(super) async fn clone_range(&mut self, CloneRange(range): CloneRange) -> OpReply {
+        let (_change, [from, to]) = self.resolve_source_and_destination(range).await?;
         let from_offset = range.source_offset;
         let to_offset = range.destination_offset;
         Ok(self
@@ -116,19 +120,32 @@ impl<'a> Compound<'a> {
     }
 
     /// Resolves the saved file for reading, and the current one for writing.
-    async fn transfer(&self, range: Transfer) -> Reply<(Change<'a>, [Object; 2])> {
+    async fn resolve_source_and_destination(
+        &self,
+        range: Transfer,
+    ) -> OpReply<(Change<'a>, [Object; 2])> {
         let from = self.saved()?;
         let to = self.current()?;
         let from = self
-            .regular_file(from, range.source_stateid, Io::Read)
+            .resolve_for_io(from, range.source_stateid, IoKind::Read)
             .await?;
-        let (change, to) = self.target(to, range.destination_stateid).await?;
+        let (change, to) = self
+            .resolve_for_write(to, range.destination_stateid)
+            .await?;
         Ok((change, [from, to]))
     }
 
     /// Resolves a file whose contents are about to be changed.
-    async fn target(&self, place: &Place, stateid: Stateid) -> Reply<(Change<'a>, Object)> {
-        let change = self.request.begin_change(&place.id);
-        Ok((change, self.regular_file(place, stateid, Io::Write).await?))
+    async fn resolve_for_write(
+        &self,
+        filehandle: &Filehandle,
+        stateid: Stateid,
+    ) -> OpReply<(Change<'a>, Object)> {
+        let change = self.request.begin_change(&filehandle.id);
+        Ok((
+            change,
+            self.resolve_for_io(filehandle, stateid, IoKind::Write)
+                .await?,
+        ))
     }
 }

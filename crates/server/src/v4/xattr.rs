@@ -6,14 +6,18 @@ use flitfs_nfs::v4::{
 };
 use flitfs_xdr::{Encode, Message, padded};
 
-use super::{Compound, Reply};
+use super::{Compound, OpReply};
 
 impl Compound<'_> {
-    pub(super) async fn get_xattr(&mut self, GetXattr(name): GetXattr<'_>) -> Reply<Message> {
-        Ok(self.request.xattr(&self.object().await?, name).await?[..].to_message())
+    pub(super) async fn get_xattr(&mut self, GetXattr(name): GetXattr<'_>) -> OpReply<Message> {
+        Ok(self
+            .request
+            .xattr(&self.resolve_current().await?, name)
+            .await?[..]
+            .to_message())
     }
 
-    pub(super) async fn set_xattr(&mut self, call: SetXattr<'_>) -> Reply<ChangeInfo> {
+    pub(super) async fn set_xattr(&mut self, call: SetXattr<'_>) -> OpReply<ChangeInfo> {
         let mode = match call.how {
             SetXattrHow::Either => XattrMode::Either,
             SetXattrHow::Create => XattrMode::Create,
@@ -29,20 +33,23 @@ impl Compound<'_> {
     pub(super) async fn remove_xattr(
         &mut self,
         RemoveXattr(name): RemoveXattr<'_>,
-    ) -> Reply<ChangeInfo> {
+    ) -> OpReply<ChangeInfo> {
         let file = self.begin_change(self.current()?.id).await?;
         self.request.remove_xattr(&file.object, name).await?;
         Ok(self.end_change(file).await)
     }
 
     /// A cookie is the number of names already listed, in sorted order.
-    pub(super) async fn list_xattrs(&mut self, call: ListXattrs) -> Reply<Message> {
-        let all = self.request.xattr_names(&self.object().await?).await?;
+    pub(super) async fn list_xattrs(&mut self, call: ListXattrs) -> OpReply<Message> {
+        let all = self
+            .request
+            .xattr_names(&self.resolve_current().await?)
+            .await?;
         let rest = usize::try_from(call.cookie)
             .ok()
             .and_then(|start| all.get(start..))
             .ok_or(Status::BAD_COOKIE)?;
-        let bytes_max = (call.maxcount as usize).min(self.room());
+        let bytes_max = (call.maxcount as usize).min(self.reply_room());
         let mut bytes = EMPTY_LIST_BYTES;
         let names: Vec<_> = rest
             .iter()

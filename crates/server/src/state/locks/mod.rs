@@ -11,8 +11,8 @@
 //! Nothing tells the server when a local process unlocks, so a client that waits for one is told to
 //! ask again after a moment.
 
+mod file;
 mod ranges;
-mod table;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -22,14 +22,14 @@ use flitfs_fs::Lock;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use self::table::Table;
-pub(super) use self::table::{FileLocks, Waiter};
+use self::file::FileLocks;
+pub(super) use self::file::{FileLocksGuard, LockWaiter};
 use super::Client;
 use crate::export::{FileId, OpenFile, RequestContext};
 
 /// The locks of all files.
-pub(super) struct Locks {
-    files: Mutex<foldhash::HashMap<FileId, File>>,
+pub(super) struct LockTable {
+    files: Mutex<foldhash::HashMap<FileId, LockedFile>>,
     /// How many ranges are locked, by all clients in all files.
     ranges: AtomicUsize,
     /// Bounds the number of waiters in all files.
@@ -42,15 +42,15 @@ pub(super) enum LockEvent {
     /// A local process is waiting to open a file that courtesy clients have locked.
     LocalOpen(FileId),
     /// After this delay, the waiter should be told to ask for its lock again.
-    NotifyWaiter(Waiter, Duration),
+    NotifyWaiter(LockWaiter, Duration),
 }
 
 /// A file that has locks, or whose mutex is in use.
 #[derive(Default)]
-struct File {
-    table: Arc<tokio::sync::Mutex<Table>>,
+struct LockedFile {
+    table: Arc<tokio::sync::Mutex<FileLocks>>,
     /// How many callers hold the mutex or wait for it.
-    users: usize,
+    references: usize,
 }
 
 /// Whom a lock belongs to, such as a process on a client.
@@ -72,13 +72,13 @@ pub(crate) struct LockRequest<'a> {
 }
 
 /// A lock that is in the way of a request.
-pub(crate) struct Conflict {
+pub(crate) struct LockConflict {
     pub(crate) lock: Lock,
     /// `None` if a local process holds the lock.
     pub(crate) owner: Option<LockOwner>,
 }
 
-impl Locks {
+impl LockTable {
     /// `on_event` may be called with a file's mutex held, so it must not block.
     pub(super) fn new(on_event: impl Fn(LockEvent) + Send + Sync + 'static) -> Self {
         Self {
@@ -90,15 +90,15 @@ impl Locks {
     }
 
     /// Takes the mutex of a file's locks.
-    pub(super) async fn of(&self, id: FileId) -> FileLocks<'_> {
+    pub(super) async fn acquire(&self, id: FileId) -> FileLocksGuard<'_> {
         let table = {
             let mut files = self.files.lock();
             let file = files.entry(id).or_default();
-            file.users += 1;
+            file.references += 1;
             file.table.clone()
         };
-        let user = User { locks: self, id };
-        FileLocks::new(table.lock_owned().await, user)
+        let file_ref = LockedFileRef { locks: self, id };
+        FileLocksGuard::new(table.lock_owned().await, file_ref)
     }
 
     fn post(&self, event: LockEvent) {
@@ -106,19 +106,19 @@ impl Locks {
     }
 }
 
-/// Counts as one of [`File::users`] until it is dropped. The last one forgets a file that has no
-/// locks.
-struct User<'a> {
-    locks: &'a Locks,
+/// Counts as one of [`LockedFile::references`] until it is dropped. The last one forgets a file
+/// that has no locks.
+struct LockedFileRef<'a> {
+    locks: &'a LockTable,
     id: FileId,
 }
 
-impl Drop for User<'_> {
+impl Drop for LockedFileRef<'_> {
     fn drop(&mut self) {
         let mut files = self.locks.files.lock();
-        let file = files.get_mut(&self.id).expect("it has a user");
-        file.users -= 1;
-        if file.users == 0 && file.table.try_lock().is_ok_and(|table| table.is_empty()) {
+        let file = files.get_mut(&self.id).expect("it has a reference");
+        file.references -= 1;
+        if file.references == 0 && file.table.try_lock().is_ok_and(|table| table.is_empty()) {
             files.remove(&self.id);
         }
     }

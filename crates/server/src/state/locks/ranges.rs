@@ -10,9 +10,9 @@ use rangemap::RangeInclusiveMap;
 
 /// The ranges are inclusive, because a lock to the end of the file ends at `u64::MAX`.
 #[derive(Default)]
-pub(super) struct Ranges(RangeInclusiveMap<u64, LockKind>);
+pub(super) struct LockRanges(RangeInclusiveMap<u64, LockKind>);
 
-impl Ranges {
+impl LockRanges {
     /// The number of separate locks, which is what the limits on locked ranges count.
     pub(super) fn len(&self) -> usize {
         self.0.len()
@@ -72,7 +72,7 @@ mod tests {
     fn ranges_agree_with_a_byte_by_byte_model_at_both_ends_of_a_file() {
         let mut rng = fastrand::Rng::with_seed(4);
         for base in [0, u64::MAX - 15] {
-            let mut ranges = Ranges::default();
+            let mut ranges = LockRanges::default();
             let mut model = [None; 16];
             for _ in 0..2000 {
                 let first = rng.usize(..16);

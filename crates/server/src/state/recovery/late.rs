@@ -5,21 +5,21 @@ use std::time::{Duration, Instant};
 
 use flitfs_fs::FileId;
 
-use crate::state::{Name, ReclaimLevel};
+use crate::state::{ClientName, ReclaimLevel};
 
 /// When the server last held up each client that has not finished reclaiming.
 #[derive(Default)]
-pub(super) struct Delays {
-    /// The keys are names [without the server owner](Name::without_server), because a stored record
-    /// may lack that.
-    clients: HashMap<Name, Instant>,
+pub(super) struct ReclaimDelays {
+    /// The keys are names [without the server owner](ClientName::without_server), because a stored
+    /// record may lack that.
+    clients: HashMap<ClientName, Instant>,
     /// When the server was last not reading some host's calls. Any client that has yet to call may
     /// be on that host.
     any_host: Option<Instant>,
 }
 
-impl Delays {
-    pub(super) fn note_client(&mut self, name: &Name, now: Instant) {
+impl ReclaimDelays {
+    pub(super) fn note_client(&mut self, name: &ClientName, now: Instant) {
         self.clients.insert(name.without_server(), now);
     }
 
@@ -28,12 +28,12 @@ impl Delays {
     }
 
     pub(super) fn forget_older(&mut self, age: Duration, now: Instant) {
-        self.clients.retain(|_, at| now < *at + age);
-        self.any_host.take_if(|at| now >= *at + age);
+        self.clients.retain(|_, time| now < *time + age);
+        self.any_host.take_if(|time| now >= *time + age);
     }
 
     /// Whether the server may have held this client up recently.
-    pub(super) fn includes(&self, name: &Name) -> bool {
+    pub(super) fn includes(&self, name: &ClientName) -> bool {
         self.any_host.is_some() || self.clients.contains_key(&name.without_server())
     }
 }
@@ -43,13 +43,13 @@ impl Delays {
 ///
 /// Files are known by the back end's ID alone, because exports that overlap share their locks.
 #[derive(Default)]
-pub(super) struct Conflicts {
+pub(super) struct ReclaimConflicts {
     files: HashMap<FileId, ReclaimLevel>,
     /// The lowest level among the files that did not fit in `files`. It applies to every file.
     overflow: Option<ReclaimLevel>,
 }
 
-impl Conflicts {
+impl ReclaimConflicts {
     pub(super) fn insert(&mut self, file: FileId, level: ReclaimLevel) {
         let lowest = if self.files.len() < FILES_MAX || self.files.contains_key(&file) {
             self.files.entry(file).or_insert(level)
@@ -72,8 +72,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lock_that_finds_no_room_collides_with_the_locks_of_every_file() {
-        let mut conflicts = Conflicts::default();
+    fn a_conflict_beyond_the_limit_collides_with_lock_reclaims_on_every_file() {
+        let mut conflicts = ReclaimConflicts::default();
         let lock = ReclaimLevel::Delegations;
         let untouched = u64::MAX.into();
         for file in 0..=FILES_MAX as u64 {

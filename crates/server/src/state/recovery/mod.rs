@@ -37,14 +37,15 @@ use flitfs_fs::ClientRecords;
 use flitfs_runtime::{Job, Workers};
 use parking_lot::RwLock;
 
-use self::records::{Records, Store};
+use self::records::{RecordStore, RecoveryRecords};
 use super::stateids::StateidTable;
 use super::{Client, Error, ReclaimLevel, Result};
 use crate::export::FileId;
 
-/// The async front of [`Records`], which hands whatever may touch the disk to the writer thread.
+/// The async front of [`RecoveryRecords`], which hands whatever may touch the disk to the writer
+/// thread.
 pub(crate) struct Recovery {
-    records: Arc<Records>,
+    records: Arc<RecoveryRecords>,
     /// The writer reads this to learn what a client holds at the moment that its record is written.
     stateids: Arc<RwLock<StateidTable>>,
     writer: Workers,
@@ -58,9 +59,9 @@ impl Recovery {
         lease: Duration,
         now: Instant,
     ) -> io::Result<Self> {
-        let store = store.map(|store| Box::new(store) as Box<dyn Store>);
+        let store = store.map(|store| Box::new(store) as Box<dyn RecordStore>);
         Ok(Self {
-            records: Arc::new(Records::open(store, lease, now)?),
+            records: Arc::new(RecoveryRecords::open(store, lease, now)?),
             stateids,
             writer: Workers::new("flitfs-records", 1),
         })
@@ -73,15 +74,16 @@ impl Recovery {
     /// Fails with [`Error::Grace`] while the server waits for a client of at least this level.
     /// Otherwise removes the records of courtesy and late clients of such a level, so that the
     /// request may go ahead.
-    pub(crate) async fn make_way_for(&self, level: ReclaimLevel) -> Result {
-        if self.records.check_way(level)? {
-            self.run(move |records| records.make_way_for(level)).await?;
+    pub(crate) async fn enforce_grace(&self, level: ReclaimLevel) -> Result {
+        if self.records.check_grace(level)? {
+            self.run(move |records| records.enforce_grace(level))
+                .await?;
         }
         Ok(())
     }
 
     /// A client may take new state only once it has finished reclaiming (§18.51.3).
-    pub(crate) fn check_complete(&self, client: &Client) -> Result {
+    pub(crate) fn check_reclaim_complete(&self, client: &Client) -> Result {
         if !client.recovery.is_complete() {
             return Err(Error::Grace);
         }
@@ -124,44 +126,48 @@ impl Recovery {
             client.recovery.complete()?;
             // The client keeps what it reclaimed before the grace period ran out, so its record
             // must cover that.
-            self.raise(client, held(&self.stateids, client)).await;
+            self.raise_record(client, held_level(&self.stateids, client))
+                .await;
             return Ok(());
         }
         let client = client.clone();
         let stateids = self.stateids.clone();
-        self.run(move |records| records.complete(&client, || held(&stateids, &client)))
+        self.run(move |records| records.complete(&client, || held_level(&stateids, &client)))
             .await
     }
 
     /// Makes sure that state which `client` was just granted is covered by its record.
-    pub(crate) async fn raise(&self, client: &Arc<Client>, level: ReclaimLevel) {
+    pub(crate) async fn raise_record(&self, client: &Arc<Client>, level: ReclaimLevel) {
         if client.recovery.must_raise(level) {
-            self.settle(client).await;
+            self.sync_record(client).await;
         }
     }
 
     /// Lowers the record of a client that has held less than it says ever since the last review.
-    pub(super) async fn review(&self, client: &Arc<Client>) {
-        if client.recovery.may_lower(held(&self.stateids, client)) {
-            self.settle(client).await;
+    pub(super) async fn review_record(&self, client: &Arc<Client>) {
+        if client
+            .recovery
+            .may_lower(held_level(&self.stateids, client))
+        {
+            self.sync_record(client).await;
         }
     }
 
     /// Makes the record of `client` say exactly what it holds. The job runs even if it is dropped.
-    pub(super) fn settle(&self, client: &Arc<Client>) -> Job<()> {
+    pub(super) fn sync_record(&self, client: &Arc<Client>) -> Job<()> {
         let client = client.clone();
         let stateids = self.stateids.clone();
-        self.run(move |records| records.settle(&client, || held(&stateids, &client)))
+        self.run(move |records| records.sync_record(&client, || held_level(&stateids, &client)))
     }
 
-    /// Removes the record of `client` until the next [`Self::settle`].
-    pub(super) fn suspend(&self, client: &Arc<Client>) -> Job<()> {
+    /// Removes the record of `client` until the next [`Self::sync_record`].
+    pub(super) fn suspend_record(&self, client: &Arc<Client>) -> Job<()> {
         let client = client.clone();
-        self.run(move |records| records.settle(&client, || ReclaimLevel::Nothing))
+        self.run(move |records| records.sync_record(&client, || ReclaimLevel::Nothing))
     }
 
     /// Starts to remove the record of a client that has ended.
-    pub(super) fn remove(&self, client: &Arc<Client>) {
+    pub(super) fn remove_record(&self, client: &Arc<Client>) {
         if !self.is_in_grace() && !client.recovery.may_be_recorded() {
             _ = client.recovery.removed.set(());
             return;
@@ -173,8 +179,9 @@ impl Recovery {
         }));
     }
 
-    /// Waits until `client` has ended and [`Self::remove`] has taken its record off the disk.
-    pub(crate) async fn removed(&self, client: &Client) {
+    /// Waits until `client` has ended and [`Self::remove_record`] has taken its record off the
+    /// disk.
+    pub(crate) async fn wait_until_removed(&self, client: &Client) {
         client.recovery.removed.wait().await;
     }
 
@@ -198,16 +205,19 @@ impl Recovery {
         sender
     }
 
-    fn run<T: Send + 'static>(&self, work: impl FnOnce(&Records) -> T + Send + 'static) -> Job<T> {
+    fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&RecoveryRecords) -> T + Send + 'static,
+    ) -> Job<T> {
         let records = self.records.clone();
         self.writer.run(move || work(&records))
     }
 }
 
 /// The level of the state that `client` holds now.
-fn held(stateids: &RwLock<StateidTable>, client: &Client) -> ReclaimLevel {
+fn held_level(stateids: &RwLock<StateidTable>, client: &Client) -> ReclaimLevel {
     let level = stateids.read().reclaim_level(client.id);
-    if client.locks.any() && !client.has_revoked() {
+    if client.locks.holds_any() && !client.has_revoked() {
         return ReclaimLevel::Locks;
     }
     level

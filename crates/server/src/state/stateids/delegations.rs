@@ -10,7 +10,9 @@ use flitfs_nfs::v3::Handle;
 use flitfs_nfs::v4::Stateid;
 use foldhash::fast::FixedState;
 
-use super::{Entry, Grant, Kind, Number, Share, StateidLookup, StateidTable};
+use super::{
+    AuthorizedFile, Share, StateidEntry, StateidKind, StateidLookup, StateidNumber, StateidTable,
+};
 use crate::export::FileId;
 use crate::state::client::{Client, ClientId};
 use crate::state::{Error, Result};
@@ -19,7 +21,7 @@ pub(in crate::state) struct Delegation {
     pub(in crate::state) handle: Handle,
     /// The file is kept open, because the client may still read it, or send an OPEN for it, after
     /// it has lost its last name.
-    pub(in crate::state) grant: Grant,
+    pub(in crate::state) authorized: AuthorizedFile,
     /// While this lasts, local processes cannot write to the file.
     pub(in crate::state) watch: Option<Watch>,
 }
@@ -27,7 +29,7 @@ pub(in crate::state) struct Delegation {
 impl Delegation {
     pub(in crate::state) async fn close(self) {
         drop(self.watch);
-        self.grant.close().await;
+        self.authorized.close().await;
     }
 }
 
@@ -47,25 +49,26 @@ pub(in crate::state) struct Recall {
 
 /// When each file was last recalled. Files are hashed into buckets, so a recall also keeps the
 /// other files of its bucket from being delegated.
-pub(super) struct Contention {
+pub(super) struct RecentRecalls {
     recalled: Box<[Option<Instant>]>,
     hasher: FixedState,
 }
 
-impl Contention {
+impl RecentRecalls {
     pub(super) fn new() -> Self {
         Self {
-            recalled: vec![None; CONTENTION_BUCKETS].into(),
+            recalled: vec![None; RECALL_BUCKETS].into(),
             hasher: FixedState::default(),
         }
     }
 
     fn bucket(&self, file: &FileId) -> usize {
-        self.hasher.hash_one(file) as usize % CONTENTION_BUCKETS
+        self.hasher.hash_one(file) as usize % RECALL_BUCKETS
     }
 
     fn is_recent(&self, file: &FileId, now: Instant) -> bool {
-        self.recalled[self.bucket(file)].is_some_and(|at| now.duration_since(at) < COOLING)
+        self.recalled[self.bucket(file)]
+            .is_some_and(|time| now.duration_since(time) < BLOCK_AFTER_RECALL)
     }
 }
 
@@ -79,7 +82,7 @@ impl StateidTable {
         let is_contended = self.files.get(id).is_none_or(|file| {
             !file.shares.allow(Share::DELEGATED) || file.delegations.contains_key(&client.id)
         });
-        if is_contended || self.contention.is_recent(id, now) || self.is_being_recalled(id) {
+        if is_contended || self.recent_recalls.is_recent(id, now) || self.is_being_recalled(id) {
             return Err(NoDelegation::Contention);
         }
         let own = self
@@ -88,7 +91,7 @@ impl StateidTable {
             .map_or(0, |holder| holder.delegations);
         let is_full = self.is_full_of_delegations()
             || own >= CLIENT_DELEGATIONS_MAX
-            || self.check_room(client).is_err();
+            || self.check_limits(client).is_err();
         if is_full || client.has_revoked() {
             return Err(NoDelegation::Resource);
         }
@@ -102,9 +105,9 @@ impl StateidTable {
         file: FileId,
         delegation: Delegation,
     ) -> Stateid {
-        let number = self.add(client, file, Kind::Delegation(delegation));
+        let number = self.add(client, file, StateidKind::Delegation(delegation));
         self.delegations.insert(number, None);
-        self.advance(number).expect("it was just added")
+        self.increment_seqid(number).expect("it was just added")
     }
 
     pub(in crate::state) fn is_delegated(&self, file: &FileId) -> bool {
@@ -113,7 +116,7 @@ impl StateidTable {
     }
 
     /// The clients that have a delegation of `file`.
-    pub(in crate::state) fn delegates(&self, file: &FileId) -> Vec<Arc<Client>> {
+    pub(in crate::state) fn delegation_holders(&self, file: &FileId) -> Vec<Arc<Client>> {
         let file = self.files.get(file).into_iter();
         let numbers = file.flat_map(|file| file.delegations.values());
         numbers
@@ -139,16 +142,16 @@ impl StateidTable {
     }
 
     /// The file and the client of each delegation.
-    pub(in crate::state) fn delegated(&self) -> Vec<(FileId, ClientId)> {
+    pub(in crate::state) fn delegated_files(&self) -> Vec<(FileId, ClientId)> {
         let entries = self.delegations.keys().map(|number| &self.entries[number]);
-        let live = entries.filter(|entry| matches!(entry.kind, Kind::Delegation(_)));
+        let live = entries.filter(|entry| matches!(entry.kind, StateidKind::Delegation(_)));
         live.map(|entry| (entry.file, entry.client.id)).collect()
     }
 
     /// The open file behind a delegation.
-    pub(crate) fn delegation(&self, at: StateidLookup) -> Result<&Grant> {
-        match &self.find(at)?.1.kind {
-            Kind::Delegation(delegation) => Ok(&delegation.grant),
+    pub(crate) fn delegation(&self, lookup: StateidLookup) -> Result<&AuthorizedFile> {
+        match &self.find(lookup)?.1.kind {
+            StateidKind::Delegation(delegation) => Ok(&delegation.authorized),
             _ => Err(Error::BadStateid),
         }
     }
@@ -163,7 +166,7 @@ impl StateidTable {
         };
         for &number in file.delegations.values() {
             let entry = &self.entries[&number];
-            if let Kind::Delegation(Delegation { handle, .. }) = entry.kind {
+            if let StateidKind::Delegation(Delegation { handle, .. }) = entry.kind {
                 self.delegations.insert(number, Some(now));
                 recalls.push(Recall {
                     client: entry.client.clone(),
@@ -172,7 +175,7 @@ impl StateidTable {
                 });
             }
         }
-        self.contention.recalled[self.contention.bucket(id)] = Some(now);
+        self.recent_recalls.recalled[self.recent_recalls.bucket(id)] = Some(now);
         recalls
     }
 
@@ -181,15 +184,18 @@ impl StateidTable {
     pub(in crate::state) fn unwatch(&mut self, client: ClientId, file: &FileId) -> Option<Watch> {
         let number = self.files.get(file)?.delegations.get(&client)?;
         match &mut self.entries.get_mut(number)?.kind {
-            Kind::Delegation(delegation) => delegation.watch.take(),
+            StateidKind::Delegation(delegation) => delegation.watch.take(),
             _ => None,
         }
     }
 
     /// DELEGRETURN.
-    pub(in crate::state) fn take_back(&mut self, at: StateidLookup) -> Result<Entry> {
-        self.delegation(at)?;
-        Ok(self.remove(super::number(at.stateid)))
+    pub(in crate::state) fn return_delegation(
+        &mut self,
+        lookup: StateidLookup,
+    ) -> Result<StateidEntry> {
+        self.delegation(lookup)?;
+        Ok(self.remove(super::number(lookup.stateid)))
     }
 
     /// Gives these clients `time` more to return their recalled delegations.
@@ -212,7 +218,7 @@ impl StateidTable {
         &self,
         now: Instant,
         lease: Duration,
-    ) -> Vec<(Arc<Client>, Number)> {
+    ) -> Vec<(Arc<Client>, StateidNumber)> {
         let is_late = |recalled: Instant| now.duration_since(recalled) > lease;
         self.delegations
             .iter()
@@ -221,13 +227,13 @@ impl StateidTable {
             .collect()
     }
 
-    pub(in crate::state) fn revoke(&mut self, number: Number) -> Option<Delegation> {
+    pub(in crate::state) fn revoke(&mut self, number: StateidNumber) -> Option<Delegation> {
         self.delegations.get_mut(&number)?.take()?;
         let mut entry = self.detach(number);
-        let kind = std::mem::replace(&mut entry.kind, Kind::Revoked);
+        let kind = std::mem::replace(&mut entry.kind, StateidKind::Revoked);
         self.attach(number, entry);
         match kind {
-            Kind::Delegation(delegation) => Some(delegation),
+            StateidKind::Delegation(delegation) => Some(delegation),
             _ => None,
         }
     }
@@ -235,6 +241,6 @@ impl StateidTable {
 
 const DELEGATIONS_MAX: usize = 4096;
 const CLIENT_DELEGATIONS_MAX: usize = 2048;
-const CONTENTION_BUCKETS: usize = 4096;
+const RECALL_BUCKETS: usize = 4096;
 /// How long a file is not delegated again after a recall, so that its writer gets a turn.
-const COOLING: Duration = Duration::from_secs(30);
+const BLOCK_AFTER_RECALL: Duration = Duration::from_secs(30);

@@ -1,6 +1,6 @@
 //! What each stateid stands for (RFC 8881 §8.2).
 //!
-//! Each stateid has an [`Entry`], which is also indexed by its client and by its file. Only
+//! Each stateid has an [`StateidEntry`], which is also indexed by its client and by its file. Only
 //! [`StateidTable::attach`] and [`StateidTable::detach`] update those indexes, so an entry is
 //! changed by taking it out and putting it back.
 //!
@@ -17,13 +17,13 @@ use std::time::Instant;
 
 use flitfs_nfs::v4::Stateid;
 
-use self::delegations::Contention;
 pub(crate) use self::delegations::NoDelegation;
+use self::delegations::RecentRecalls;
 pub(super) use self::delegations::{Delegation, Recall};
-use self::opens::Open;
-pub(crate) use self::opens::{Grant, Opening};
-use self::shares::Shares;
-pub(crate) use self::shares::{Io, Share};
+use self::opens::OpenState;
+pub(crate) use self::opens::{AuthorizedFile, OpenRequest};
+use self::shares::ShareCounts;
+pub(crate) use self::shares::{IoKind, Share};
 use super::client::{Client, ClientId};
 use super::locks::LockOwner;
 use super::{Error, ReclaimLevel, Result, limits};
@@ -31,33 +31,33 @@ use crate::export::{FileId, OpenFile};
 
 pub(crate) struct StateidTable {
     /// The first bytes of every stateid, which differ for each run of the server.
-    boot: [u8; 4],
-    last: Number,
-    entries: foldhash::HashMap<Number, Entry>,
-    clients: foldhash::HashMap<ClientId, ClientEntries>,
-    files: foldhash::HashMap<FileId, File>,
+    boot_id: [u8; 4],
+    last_number: StateidNumber,
+    entries: foldhash::HashMap<StateidNumber, StateidEntry>,
+    clients: foldhash::HashMap<ClientId, ClientStateids>,
+    files: foldhash::HashMap<FileId, FileStateids>,
     /// Every delegation that is not yet returned or freed, and when it was recalled.
-    delegations: foldhash::HashMap<Number, Option<Instant>>,
-    contention: Contention,
+    delegations: foldhash::HashMap<StateidNumber, Option<Instant>>,
+    recent_recalls: RecentRecalls,
 }
 
 /// The last bytes of a stateid. A number is never used twice, and is valid only in the sessions of
 /// its own client.
-type Number = u64;
+type StateidNumber = u64;
 
 /// What one stateid stands for.
-pub(super) struct Entry {
+pub(super) struct StateidEntry {
     client: Arc<Client>,
     file: FileId,
     seqid: u32,
-    kind: Kind,
+    kind: StateidKind,
 }
 
-enum Kind {
-    Open(Open),
+enum StateidKind {
+    Open(OpenState),
     /// The byte-range locks of one owner, taken through the open with this number.
     Locks {
-        open: Number,
+        open: StateidNumber,
         owner: Arc<[u8]>,
     },
     Delegation(Delegation),
@@ -65,10 +65,10 @@ enum Kind {
     Revoked,
 }
 
-impl Entry {
+impl StateidEntry {
     /// The lock owner, if this is a lock stateid.
     pub(super) fn lock_owner(&self) -> Option<LockOwner> {
-        let Kind::Locks { owner, .. } = &self.kind else {
+        let StateidKind::Locks { owner, .. } = &self.kind else {
             return None;
         };
         Some(LockOwner::new(&self.client, owner.clone()))
@@ -77,62 +77,65 @@ impl Entry {
     /// Closes the entry's files, and ends its watch if it is a delegation.
     pub(super) async fn close(self) {
         match self.kind {
-            Kind::Open(open) => Grant::close_all([open.reader, open.writer]).await,
-            Kind::Delegation(delegation) => delegation.close().await,
-            Kind::Locks { .. } | Kind::Revoked => {}
+            StateidKind::Open(open) => AuthorizedFile::close_all([open.reader, open.writer]).await,
+            StateidKind::Delegation(delegation) => delegation.close().await,
+            StateidKind::Locks { .. } | StateidKind::Revoked => {}
         }
     }
 
     /// An open file of this entry that keeps the file alive even after its last name is removed.
     fn pin(&self) -> Option<&Arc<OpenFile>> {
-        let grants = match &self.kind {
-            Kind::Open(open) => [open.reader.as_ref(), open.writer.as_ref()],
-            Kind::Delegation(delegation) => [Some(&delegation.grant), None],
-            Kind::Locks { .. } | Kind::Revoked => return None,
+        let candidates = match &self.kind {
+            StateidKind::Open(open) => [open.reader.as_ref(), open.writer.as_ref()],
+            StateidKind::Delegation(delegation) => [Some(&delegation.authorized), None],
+            StateidKind::Locks { .. } | StateidKind::Revoked => return None,
         };
-        let mut files = grants.into_iter().flatten().map(|grant| &grant.file);
-        files.find(|file| file.is_held())
+        candidates
+            .into_iter()
+            .flatten()
+            .map(|authorized| &authorized.file)
+            .find(|file| file.is_held())
     }
 }
 
 /// The index of one client's entries.
 #[derive(Default)]
-struct ClientEntries {
-    numbers: foldhash::HashSet<Number>,
+struct ClientStateids {
+    numbers: foldhash::HashSet<StateidNumber>,
     /// The open stateids, by file and open owner.
-    opens: HashMap<(FileId, Arc<[u8]>), Number>,
+    opens: HashMap<(FileId, Arc<[u8]>), StateidNumber>,
     /// The lock stateids, by file and lock owner.
-    lockers: HashMap<(FileId, Arc<[u8]>), Number>,
+    lock_stateids: HashMap<(FileId, Arc<[u8]>), StateidNumber>,
     denying_opens: usize,
     delegations: usize,
     revoked: usize,
-    /// How many of the entries have an [`Entry::pin`].
+    /// How many of the entries have an [`StateidEntry::pin`].
     pins: usize,
 }
 
 /// The index of one file's entries.
 #[derive(Default)]
-struct File {
+struct FileStateids {
     /// How many opens have reserved a share, and are not yet in the table.
     reservations: usize,
-    shares: Shares,
-    /// The entries that have an [`Entry::pin`].
-    pins: BTreeSet<Number>,
-    delegations: foldhash::HashMap<ClientId, Number>,
+    shares: ShareCounts,
+    /// The entries that have an [`StateidEntry::pin`].
+    pins: BTreeSet<StateidNumber>,
+    delegations: foldhash::HashMap<ClientId, StateidNumber>,
     /// Every entry, by its client.
-    numbers: BTreeSet<(ClientId, Number)>,
+    numbers: BTreeSet<(ClientId, StateidNumber)>,
 }
 
 impl StateidTable {
-    pub(super) fn new(boot: [u8; 4]) -> Self {
+    pub(super) fn new(boot_id: [u8; 4]) -> Self {
         Self {
-            boot,
-            last: 0,
+            boot_id,
+            last_number: 0,
             entries: Default::default(),
             clients: Default::default(),
             files: Default::default(),
             delegations: Default::default(),
-            contention: Contention::new(),
+            recent_recalls: RecentRecalls::new(),
         }
     }
 
@@ -162,7 +165,9 @@ impl StateidTable {
             None => ReclaimLevel::Nothing,
             // The client may believe that it still has what was revoked (§8.4.3).
             Some(holder) if holder.revoked > 0 => ReclaimLevel::Nothing,
-            Some(holder) if holder.denying_opens + holder.lockers.len() > 0 => ReclaimLevel::Locks,
+            Some(holder) if holder.denying_opens + holder.lock_stateids.len() > 0 => {
+                ReclaimLevel::Locks
+            }
             Some(holder) if holder.delegations > 0 => ReclaimLevel::Delegations,
             Some(_) => ReclaimLevel::Opens,
         }
@@ -170,7 +175,7 @@ impl StateidTable {
 
     /// TEST_STATEID.
     pub(crate) fn test(&self, client: ClientId, stateid: Stateid) -> Result {
-        self.find_anywhere(client, stateid).map(|_| ())
+        self.find_in_any_file(client, stateid).map(|_| ())
     }
 
     /// Checks that `stateid` is of a kind that can be freed. For a lock stateid, returns its file
@@ -180,7 +185,7 @@ impl StateidTable {
         client: ClientId,
         stateid: Stateid,
     ) -> Result<Option<(FileId, LockOwner)>> {
-        let entry = match self.find_anywhere(client, stateid) {
+        let entry = match self.find_in_any_file(client, stateid) {
             Err(Error::Revoked) => return Ok(None),
             found => found?.1,
         };
@@ -197,7 +202,7 @@ impl StateidTable {
 
     /// Removes all the entries that `client` has for `file`.
     #[must_use]
-    pub(super) fn remove_all(&mut self, client: ClientId, file: &FileId) -> Vec<Entry> {
+    pub(super) fn remove_all(&mut self, client: ClientId, file: &FileId) -> Vec<StateidEntry> {
         let numbers: Vec<_> = self.numbers_of(client, file).collect();
         numbers
             .into_iter()
@@ -206,13 +211,17 @@ impl StateidTable {
     }
 
     /// Validates a stateid as §8.2.4 says, except for which file it belongs to.
-    fn find_anywhere(&self, client: ClientId, stateid: Stateid) -> Result<(Number, &Entry)> {
+    fn find_in_any_file(
+        &self,
+        client: ClientId,
+        stateid: Stateid,
+    ) -> Result<(StateidNumber, &StateidEntry)> {
         let number = number(stateid);
         let entry = self.entries.get(&number).ok_or(Error::BadStateid)?;
-        if !stateid.other.starts_with(&self.boot) || entry.client.id != client {
+        if !stateid.other.starts_with(&self.boot_id) || entry.client.id != client {
             return Err(Error::BadStateid);
         }
-        if matches!(entry.kind, Kind::Revoked) {
+        if matches!(entry.kind, StateidKind::Revoked) {
             return Err(Error::Revoked);
         }
         // A seqid of zero means the current one.
@@ -226,23 +235,23 @@ impl StateidTable {
         }
     }
 
-    fn find(&self, at: StateidLookup) -> Result<(Number, &Entry)> {
-        let (number, entry) = self.find_anywhere(at.client, at.stateid)?;
-        if entry.file != at.file {
+    fn find(&self, lookup: StateidLookup) -> Result<(StateidNumber, &StateidEntry)> {
+        let (number, entry) = self.find_in_any_file(lookup.client, lookup.stateid)?;
+        if entry.file != lookup.file {
             return Err(Error::BadStateid);
         }
         Ok((number, entry))
     }
 
-    fn stateid(&self, number: Number, seqid: u32) -> Stateid {
+    fn stateid(&self, number: StateidNumber, seqid: u32) -> Stateid {
         let mut other = [0; 12];
-        other[..4].copy_from_slice(&self.boot);
+        other[..4].copy_from_slice(&self.boot_id);
         other[4..].copy_from_slice(&number.to_be_bytes());
         Stateid { seqid, other }
     }
 
     /// Counts a change to an entry, and returns its new stateid.
-    fn advance(&mut self, number: Number) -> Result<Stateid> {
+    fn increment_seqid(&mut self, number: StateidNumber) -> Result<Stateid> {
         let entry = self.entries.get_mut(&number).ok_or(Error::BadStateid)?;
         entry.seqid = entry.seqid.checked_add(1).unwrap_or(1);
         let seqid = entry.seqid;
@@ -250,7 +259,7 @@ impl StateidTable {
     }
 
     /// Checks that `client` may have one more stateid.
-    pub(super) fn check_room(&self, client: &Client) -> Result {
+    pub(super) fn check_limits(&self, client: &Client) -> Result {
         if client.lease.has_ended() {
             return Err(Error::Expired);
         }
@@ -259,30 +268,31 @@ impl StateidTable {
         Ok(limits::STATEIDS.check(self.entries.len())?)
     }
 
-    fn add(&mut self, client: &Arc<Client>, file: FileId, kind: Kind) -> Number {
-        self.last += 1;
-        let entry = Entry {
+    fn add(&mut self, client: &Arc<Client>, file: FileId, kind: StateidKind) -> StateidNumber {
+        self.last_number += 1;
+        let entry = StateidEntry {
             client: client.clone(),
             file,
             seqid: 0,
             kind,
         };
-        self.attach(self.last, entry);
-        self.last
+        self.attach(self.last_number, entry);
+        self.last_number
     }
 
-    fn remove(&mut self, number: Number) -> Entry {
+    fn remove(&mut self, number: StateidNumber) -> StateidEntry {
         let entry = self.detach(number);
-        if let Kind::Locks { open, .. } = entry.kind
-            && let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|entry| &mut entry.kind)
+        if let StateidKind::Locks { open, .. } = entry.kind
+            && let Some(StateidKind::Open(open)) =
+                self.entries.get_mut(&open).map(|entry| &mut entry.kind)
         {
-            open.lockers.remove(&number);
+            open.lock_stateids.remove(&number);
         }
         self.delegations.remove(&number);
         entry
     }
 
-    fn attach(&mut self, number: Number, entry: Entry) {
+    fn attach(&mut self, number: StateidNumber, entry: StateidEntry) {
         let client = entry.client.id;
         let id = entry.file;
         let holder = self.clients.entry(client).or_default();
@@ -294,19 +304,19 @@ impl StateidTable {
             holder.pins += 1;
         }
         match &entry.kind {
-            Kind::Open(open) => {
+            StateidKind::Open(open) => {
                 holder.opens.insert((id, open.owner.clone()), number);
                 holder.denying_opens += usize::from(open.share.denies());
                 file.shares.add(open.share);
             }
-            Kind::Locks { owner, .. } => {
-                holder.lockers.insert((id, owner.clone()), number);
+            StateidKind::Locks { owner, .. } => {
+                holder.lock_stateids.insert((id, owner.clone()), number);
             }
-            Kind::Delegation(_) => {
+            StateidKind::Delegation(_) => {
                 holder.delegations += 1;
                 file.delegations.insert(client, number);
             }
-            Kind::Revoked => {
+            StateidKind::Revoked => {
                 holder.revoked += 1;
                 entry.client.set_has_revoked(true);
             }
@@ -314,7 +324,7 @@ impl StateidTable {
         self.entries.insert(number, entry);
     }
 
-    fn detach(&mut self, number: Number) -> Entry {
+    fn detach(&mut self, number: StateidNumber) -> StateidEntry {
         let entry = self.entries.remove(&number).expect("it was just found");
         let client = entry.client.id;
         let id = entry.file;
@@ -326,19 +336,19 @@ impl StateidTable {
             holder.pins -= 1;
         }
         match &entry.kind {
-            Kind::Open(open) => {
+            StateidKind::Open(open) => {
                 holder.opens.remove(&(id, open.owner.clone()));
                 holder.denying_opens -= usize::from(open.share.denies());
                 file.shares.subtract(open.share);
             }
-            Kind::Locks { owner, .. } => {
-                holder.lockers.remove(&(id, owner.clone()));
+            StateidKind::Locks { owner, .. } => {
+                holder.lock_stateids.remove(&(id, owner.clone()));
             }
-            Kind::Delegation(_) => {
+            StateidKind::Delegation(_) => {
                 holder.delegations -= 1;
                 file.delegations.remove(&client);
             }
-            Kind::Revoked => {
+            StateidKind::Revoked => {
                 holder.revoked -= 1;
                 entry.client.set_has_revoked(holder.revoked > 0);
             }
@@ -357,10 +367,12 @@ impl StateidTable {
         }
     }
 
-    fn numbers_of(&self, client: ClientId, file: &FileId) -> impl Iterator<Item = Number> {
+    fn numbers_of(&self, client: ClientId, file: &FileId) -> impl Iterator<Item = StateidNumber> {
         let file = self.files.get(file).into_iter();
-        let own =
-            file.flat_map(move |file| file.numbers.range((client, 0)..=(client, Number::MAX)));
+        let own = file.flat_map(move |file| {
+            file.numbers
+                .range((client, 0)..=(client, StateidNumber::MAX))
+        });
         own.map(|&(_, number)| number)
     }
 }
@@ -373,7 +385,7 @@ pub(crate) struct StateidLookup {
     pub(crate) stateid: Stateid,
 }
 
-fn number(stateid: Stateid) -> Number {
+fn number(stateid: Stateid) -> StateidNumber {
     let [_, _, _, _, number @ ..] = stateid.other;
-    Number::from_be_bytes(number)
+    StateidNumber::from_be_bytes(number)
 }

@@ -4,31 +4,31 @@ use std::sync::Arc;
 
 use flitfs_nfs::v4::Stateid;
 
-use super::{Entry, Io, Kind, Number, Share, StateidLookup, StateidTable};
+use super::{IoKind, Share, StateidEntry, StateidKind, StateidLookup, StateidNumber, StateidTable};
 use crate::export::{FileId, OpenFile};
 use crate::state::client::{Client, ClientId};
 use crate::state::locks::LockOwner;
 use crate::state::{Error, Result};
 
 /// One open owner's open of a file, which sums up all its OPENs of that file.
-pub(super) struct Open {
+pub(super) struct OpenState {
     pub(super) owner: Arc<[u8]>,
     pub(super) share: Share,
-    pub(super) reader: Option<Grant>,
-    pub(super) writer: Option<Grant>,
+    pub(super) reader: Option<AuthorizedFile>,
+    pub(super) writer: Option<AuthorizedFile>,
     /// The lock stateids that were made under this open.
-    pub(super) lockers: foldhash::HashSet<Number>,
+    pub(super) lock_stateids: foldhash::HashSet<StateidNumber>,
 }
 
 /// An open file, and the user who passed the permission check for it. Any user of a client can
 /// present its stateids, but everyone except the opener is checked against the file's mode.
 #[derive(Clone)]
-pub(crate) struct Grant {
+pub(crate) struct AuthorizedFile {
     pub(crate) file: Arc<OpenFile>,
     pub(crate) opener: Option<u32>,
 }
 
-impl Grant {
+impl AuthorizedFile {
     /// Closes the file, unless a stateid or a running call shares it and so will close it later.
     pub(crate) async fn close(self) {
         if let Some(file) = Arc::into_inner(self.file) {
@@ -36,15 +36,15 @@ impl Grant {
         }
     }
 
-    pub(in crate::state) async fn close_all(grants: [Option<Self>; 2]) {
-        for grant in grants.into_iter().flatten() {
-            grant.close().await;
+    pub(in crate::state) async fn close_all(files: [Option<Self>; 2]) {
+        for authorized in files.into_iter().flatten() {
+            authorized.close().await;
         }
     }
 }
 
 /// An OPEN that has found its file.
-pub(crate) struct Opening<'a> {
+pub(crate) struct OpenRequest<'a> {
     pub(crate) client: &'a Arc<Client>,
     pub(crate) owner: &'a [u8],
     pub(crate) file: FileId,
@@ -52,17 +52,19 @@ pub(crate) struct Opening<'a> {
 }
 
 /// The files that a change to an open has replaced or dropped. The caller must close them.
-type Displaced = [Option<Grant>; 2];
+type DisplacedFiles = [Option<AuthorizedFile>; 2];
 
 impl StateidTable {
     /// Reserves a share until [`Self::unreserve`].
-    pub(in crate::state) fn reserve(&mut self, opening: &Opening) -> Result {
+    pub(in crate::state) fn reserve(&mut self, opening: &OpenRequest) -> Result {
         let file = self.files.entry(opening.file).or_default();
         if !file.shares.allow(opening.share) {
             return Err(Error::ShareDenied);
         }
-        let mut delegates = file.delegations.keys();
-        if opening.share.breaks_delegations() && delegates.any(|&id| id != opening.client.id) {
+        let mut delegation_holders = file.delegations.keys();
+        if opening.share.breaks_delegations()
+            && delegation_holders.any(|&id| id != opening.client.id)
+        {
             return Err(Error::Delegated);
         }
         file.reservations += 1;
@@ -70,7 +72,7 @@ impl StateidTable {
         Ok(())
     }
 
-    pub(in crate::state) fn unreserve(&mut self, opening: &Opening) {
+    pub(in crate::state) fn unreserve(&mut self, opening: &OpenRequest) {
         if let Some(file) = self.files.get_mut(&opening.file) {
             file.shares.subtract(opening.share);
             file.reservations -= 1;
@@ -82,9 +84,9 @@ impl StateidTable {
     /// the limits.
     pub(in crate::state) fn open(
         &mut self,
-        opening: &Opening,
-        grant: &Grant,
-    ) -> Result<(Stateid, Displaced)> {
+        opening: &OpenRequest,
+        authorized: &AuthorizedFile,
+    ) -> Result<(Stateid, DisplacedFiles)> {
         if opening.client.lease.has_ended() {
             return Err(Error::Expired);
         }
@@ -92,24 +94,24 @@ impl StateidTable {
         let holder = self.clients.get(&opening.client.id);
         let known = holder.and_then(|holder| holder.opens.get(&key)).copied();
         let number = known.unwrap_or_else(|| {
-            let open = Open {
+            let open = OpenState {
                 owner: key.1,
                 share: Share::default(),
                 reader: None,
                 writer: None,
-                lockers: Default::default(),
+                lock_stateids: Default::default(),
             };
-            self.add(opening.client, opening.file, Kind::Open(open))
+            self.add(opening.client, opening.file, StateidKind::Open(open))
         });
         let access = opening.share.access();
         self.change_open(number, |open| {
             open.share = open.share.union(opening.share);
             let mut displaced = [None, None];
             if access.read {
-                displaced[0] = open.reader.replace(grant.clone());
+                displaced[0] = open.reader.replace(authorized.clone());
             }
             if access.write {
-                displaced[1] = open.writer.replace(grant.clone());
+                displaced[1] = open.writer.replace(authorized.clone());
             }
             displaced
         })
@@ -119,11 +121,11 @@ impl StateidTable {
     /// through.
     pub(in crate::state) fn downgrade(
         &mut self,
-        at: StateidLookup,
+        lookup: StateidLookup,
         share: Share,
-        reading: Option<&Grant>,
-    ) -> Result<(Stateid, Displaced)> {
-        let (number, open) = self.find_open(at)?;
+        reading: Option<&AuthorizedFile>,
+    ) -> Result<(Stateid, DisplacedFiles)> {
+        let (number, open) = self.find_open(lookup)?;
         if open.share.union(share) != open.share {
             return Err(Error::NotHeld);
         }
@@ -131,7 +133,7 @@ impl StateidTable {
         self.change_open(number, |open| {
             open.share = share;
             let reader = match reading {
-                Some(grant) => open.reader.replace(grant.clone()),
+                Some(authorized) => open.reader.replace(authorized.clone()),
                 None => open.reader.take_if(|_| !access.read),
             };
             [reader, open.writer.take_if(|_| !access.write)]
@@ -139,9 +141,9 @@ impl StateidTable {
     }
 
     /// Ends an open. As in Linux nfsd, this also ends the locks that were taken through it.
-    pub(in crate::state) fn close(&mut self, at: StateidLookup) -> Result<Vec<Entry>> {
-        let (number, open) = self.find_open(at)?;
-        let numbers: Vec<_> = open.lockers.iter().copied().chain([number]).collect();
+    pub(in crate::state) fn close(&mut self, lookup: StateidLookup) -> Result<Vec<StateidEntry>> {
+        let (number, open) = self.find_open(lookup)?;
+        let numbers: Vec<_> = open.lock_stateids.iter().copied().chain([number]).collect();
         Ok(numbers
             .into_iter()
             .map(|number| self.remove(number))
@@ -149,21 +151,25 @@ impl StateidTable {
     }
 
     /// The open file behind a stateid of any kind, if that allows `io` (§9.1.2).
-    pub(crate) fn grant(&self, at: StateidLookup, io: Io) -> Result<Grant> {
-        let open = match &self.find(at)?.1.kind {
-            Kind::Open(open) => open,
-            Kind::Locks { open, .. } => self.open_at(*open)?,
-            Kind::Delegation(delegation) if io == Io::Read => return Ok(delegation.grant.clone()),
-            Kind::Delegation(_) | Kind::Revoked => return Err(Error::OpenMode),
+    pub(crate) fn file_for_io(&self, lookup: StateidLookup, io: IoKind) -> Result<AuthorizedFile> {
+        let open = match &self.find(lookup)?.1.kind {
+            StateidKind::Open(open) => open,
+            StateidKind::Locks { open, .. } => self.open_by_number(*open)?,
+            StateidKind::Delegation(delegation) if io == IoKind::Read => {
+                return Ok(delegation.authorized.clone());
+            }
+            StateidKind::Delegation(_) | StateidKind::Revoked => return Err(Error::OpenMode),
         };
         match (io, &open.reader, &open.writer) {
-            (Io::Read, Some(grant), _) | (Io::Write, _, Some(grant)) => Ok(grant.clone()),
+            (IoKind::Read, Some(authorized), _) | (IoKind::Write, _, Some(authorized)) => {
+                Ok(authorized.clone())
+            }
             // A client reads through a write-only open in order to write part of a page. Nobody has
             // passed the check for reading, so there is no opener.
-            (Io::Read, None, Some(grant)) => {
-                self.check_unopened(&at.file, io)?;
-                Ok(Grant {
-                    file: grant.file.clone(),
+            (IoKind::Read, None, Some(authorized)) => {
+                self.check_shares(&lookup.file, io)?;
+                Ok(AuthorizedFile {
+                    file: authorized.file.clone(),
                     opener: None,
                 })
             }
@@ -172,7 +178,7 @@ impl StateidTable {
     }
 
     /// Checks that no share reservation forbids I/O that has no open of its own.
-    pub(crate) fn check_unopened(&self, file: &FileId, io: Io) -> Result {
+    pub(crate) fn check_shares(&self, file: &FileId, io: IoKind) -> Result {
         let share = io.share();
         let is_allowed = self
             .files
@@ -193,7 +199,7 @@ impl StateidTable {
             .flat_map(|file| &file.numbers);
         numbers
             .filter(|(_, number)| {
-                self.open_at(*number)
+                self.open_by_number(*number)
                     .is_ok_and(|open| open.share.collides_with(share))
             })
             .map(|(_, number)| self.entries[number].client.clone())
@@ -201,7 +207,7 @@ impl StateidTable {
     }
 
     /// Any open file that keeps `file` alive.
-    pub(crate) fn any_open(&self, file: &FileId) -> Option<Arc<OpenFile>> {
+    pub(crate) fn any_open_file(&self, file: &FileId) -> Option<Arc<OpenFile>> {
         let number = self.files.get(file)?.pins.first()?;
         self.entries[number].pin().cloned()
     }
@@ -209,12 +215,16 @@ impl StateidTable {
     /// Ends `client`'s opens of a file that is gone, except those with lock stateids or that deny
     /// something. An open file can vanish only in a back end that does not keep files open.
     #[must_use]
-    pub(in crate::state) fn close_lost(&mut self, client: ClientId, file: &FileId) -> Vec<Entry> {
-        let is_lost = |number: &Number| {
-            let is_plain = |open: &Open| open.lockers.is_empty() && !open.share.denies();
-            self.entries[number].pin().is_none() && self.open_at(*number).is_ok_and(is_plain)
+    pub(in crate::state) fn close_stale(
+        &mut self,
+        client: ClientId,
+        file: &FileId,
+    ) -> Vec<StateidEntry> {
+        let is_stale = |number: &StateidNumber| {
+            let is_plain = |open: &OpenState| open.lock_stateids.is_empty() && !open.share.denies();
+            self.entries[number].pin().is_none() && self.open_by_number(*number).is_ok_and(is_plain)
         };
-        let numbers: Vec<_> = self.numbers_of(client, file).filter(is_lost).collect();
+        let numbers: Vec<_> = self.numbers_of(client, file).filter(is_stale).collect();
         numbers
             .into_iter()
             .map(|number| self.remove(number))
@@ -222,79 +232,89 @@ impl StateidTable {
     }
 
     /// A handle on `file` that `user` of `client` has opened for writing.
-    pub(crate) fn writer(&self, client: ClientId, file: &FileId, user: u32) -> Option<Grant> {
+    pub(crate) fn file_for_commit(
+        &self,
+        client: ClientId,
+        file: &FileId,
+        user: u32,
+    ) -> Option<AuthorizedFile> {
         let opens = self.numbers_of(client, file);
-        let mut writers = opens.filter_map(|number| self.open_at(number).ok()?.writer.as_ref());
-        writers.find(|grant| grant.opener == Some(user)).cloned()
+        let mut writers =
+            opens.filter_map(|number| self.open_by_number(number).ok()?.writer.as_ref());
+        writers
+            .find(|authorized| authorized.opener == Some(user))
+            .cloned()
     }
 
-    /// Checks that the lock owner `name` can get a stateid under the open that `at` names.
+    /// Checks that the lock owner `name` can get a stateid under the open that `lookup` names.
     pub(in crate::state) fn check_new_lock_owner(
         &self,
-        at: StateidLookup,
+        lookup: StateidLookup,
         name: &Arc<[u8]>,
     ) -> Result<LockOwner> {
-        let client = &self.entries[&self.find_open(at)?.0].client;
-        if self.lock_number(at, name).is_none() {
-            self.check_room(client)?;
+        let client = &self.entries[&self.find_open(lookup)?.0].client;
+        if self.lock_number(lookup, name).is_none() {
+            self.check_limits(client)?;
         }
         Ok(LockOwner::new(client, name.clone()))
     }
 
     /// The owner of a lock stateid.
-    pub(in crate::state) fn lock_owner(&self, at: StateidLookup) -> Result<LockOwner> {
-        self.find(at)?.1.lock_owner().ok_or(Error::BadStateid)
+    pub(in crate::state) fn lock_owner(&self, lookup: StateidLookup) -> Result<LockOwner> {
+        self.find(lookup)?.1.lock_owner().ok_or(Error::BadStateid)
     }
 
     /// Counts a change to the locks of `owner`, and returns its stateid. If the owner has none yet,
-    /// `at` must name an open, under which it gets one.
+    /// `lookup` must name an open, under which it gets one.
     pub(in crate::state) fn locks_changed(
         &mut self,
-        at: StateidLookup,
+        lookup: StateidLookup,
         owner: &LockOwner,
     ) -> Result<Stateid> {
-        if let Some(number) = self.lock_number(at, &owner.name) {
-            return self.advance(number);
+        if let Some(number) = self.lock_number(lookup, &owner.name) {
+            return self.increment_seqid(number);
         }
-        let open = super::number(at.stateid);
-        let kind = Kind::Locks {
+        let open = super::number(lookup.stateid);
+        let kind = StateidKind::Locks {
             open,
             owner: owner.name.clone(),
         };
-        let number = self.add(&owner.client, at.file, kind);
-        if let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|entry| &mut entry.kind) {
-            open.lockers.insert(number);
+        let number = self.add(&owner.client, lookup.file, kind);
+        if let Some(StateidKind::Open(open)) =
+            self.entries.get_mut(&open).map(|entry| &mut entry.kind)
+        {
+            open.lock_stateids.insert(number);
         }
-        self.advance(number)
+        self.increment_seqid(number)
     }
 
-    fn lock_number(&self, at: StateidLookup, name: &Arc<[u8]>) -> Option<Number> {
-        let lockers = &self.clients.get(&at.client)?.lockers;
-        lockers.get(&(at.file, name.clone())).copied()
+    fn lock_number(&self, lookup: StateidLookup, name: &Arc<[u8]>) -> Option<StateidNumber> {
+        let lock_stateids = &self.clients.get(&lookup.client)?.lock_stateids;
+        lock_stateids.get(&(lookup.file, name.clone())).copied()
     }
 
     fn change_open<T>(
         &mut self,
-        number: Number,
-        change: impl FnOnce(&mut Open) -> T,
+        number: StateidNumber,
+        change: impl FnOnce(&mut OpenState) -> T,
     ) -> Result<(Stateid, T)> {
         let mut entry = self.detach(number);
-        let Kind::Open(open) = &mut entry.kind else {
+        let StateidKind::Open(open) = &mut entry.kind else {
             unreachable!("it was found as an open");
         };
         let results = change(open);
         self.attach(number, entry);
-        Ok((self.advance(number)?, results))
+        Ok((self.increment_seqid(number)?, results))
     }
 
-    fn find_open(&self, at: StateidLookup) -> Result<(Number, &Open)> {
-        let number = self.find(at)?.0;
-        Ok((number, self.open_at(number)?))
+    fn find_open(&self, lookup: StateidLookup) -> Result<(StateidNumber, &OpenState)> {
+        let number = self.find(lookup)?.0;
+        Ok((number, self.open_by_number(number)?))
     }
 
-    fn open_at(&self, number: Number) -> Result<&Open> {
+    fn open_by_number(&self, number: StateidNumber) -> Result<&OpenState> {
         match &self.entries[&number].kind {
-            Kind::Open(open) => Ok(open),
+            StateidKind::Open(open) => Ok(open),
             _ => Err(Error::BadStateid),
         }
     }

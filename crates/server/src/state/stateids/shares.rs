@@ -66,12 +66,12 @@ impl Share {
 
 /// Whether a call reads or writes a file's contents.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(crate) enum Io {
+pub(crate) enum IoKind {
     Read,
     Write,
 }
 
-impl Io {
+impl IoKind {
     pub(crate) fn share(self) -> Share {
         match self {
             Self::Read => Share::READ,
@@ -80,7 +80,7 @@ impl Io {
     }
 
     /// The lowest level of reclaim that this I/O could collide with.
-    pub(crate) fn yields_to(self) -> ReclaimLevel {
+    pub(crate) fn conflicting_level(self) -> ReclaimLevel {
         match self {
             Self::Read => ReclaimLevel::Locks,
             Self::Write => ReclaimLevel::Delegations,
@@ -90,9 +90,9 @@ impl Io {
 
 /// How many opens of a file have each bit of a [`Share`].
 #[derive(Default)]
-pub(super) struct Shares([u32; 4]);
+pub(super) struct ShareCounts([u32; 4]);
 
-impl Shares {
+impl ShareCounts {
     pub(super) fn add(&mut self, share: Share) {
         for (count, bit) in self.0.iter_mut().zip(share.bits()) {
             *count += bit;

@@ -12,14 +12,14 @@ use flitfs_runtime::BoxFuture;
 use flitfs_xdr::{self as xdr, Decoder, Encode, Message};
 use parking_lot::RwLock;
 
-use super::clients::Clients;
-use super::{BackSlot, Session};
+use super::clients::ClientTable;
+use super::{BackchannelSlot, Session};
 use crate::state::{Client, ClientProtocol};
 use crate::v4::convert;
 
 /// How [`crate::state`] calls NFSv4 clients back.
 pub(super) struct Callbacks {
-    clients: Weak<RwLock<Clients>>,
+    clients: Weak<RwLock<ClientTable>>,
     timeout: Duration,
 }
 
@@ -72,7 +72,7 @@ impl ClientProtocol for Callbacks {
 }
 
 impl Callbacks {
-    pub(super) fn new(clients: Weak<RwLock<Clients>>, lease: Duration) -> Self {
+    pub(super) fn new(clients: Weak<RwLock<ClientTable>>, lease: Duration) -> Self {
         let timeout = lease / TIMEOUTS_PER_LEASE;
         Self { clients, timeout }
     }
@@ -86,17 +86,18 @@ impl Callbacks {
         is_wanted: impl Fn() -> bool,
     ) -> bool {
         let clients = self.clients.upgrade();
-        let Some(session) = clients.and_then(|clients| clients.read().route(client)) else {
+        let Some(session) = clients.and_then(|clients| clients.read().callback_session(client))
+        else {
             return false;
         };
-        let mut slot = session.back_slot.lock().await;
+        let mut slot = session.backchannel_slot.lock().await;
         // A client that unmounts returns all its delegations, and no recall may follow that. Linux
         // 6.12 deadlocks if it is serving one when it lets go of the server.
         if !is_wanted() {
             return false;
         }
         // The callback before this one may have found the connection dead.
-        let Some(route) = session.route() else {
+        let Some(route) = session.callback_route() else {
             return false;
         };
         let call = compound(&session, &slot, operation);
@@ -108,10 +109,10 @@ impl Callbacks {
             version: callback::VERSION,
             number: v4::COMPOUND,
         };
-        let reply = route.link.call(procedure, &route.credential, &call);
+        let reply = route.backchannel.call(procedure, &route.credential, &call);
         match tokio::time::timeout(self.timeout, reply).await {
             Ok(Ok(reply)) => match statuses(reply.decoder()) {
-                Ok((sequence, whole)) => return slot.answered(sequence, whole),
+                Ok((sequence, whole)) => return slot.handle_reply(sequence, whole),
                 Err(error) => tracing::debug!("the reply to a callback is malformed: {error}"),
             },
             Ok(Err(Error::TooLong { .. })) => return false,
@@ -121,15 +122,15 @@ impl Callbacks {
         slot.is_in_doubt = true;
         // The next SEQUENCE tells the client that the backchannel is down, and it binds a
         // connection again.
-        session.unbind_callbacks(&route.link);
+        session.unbind_callbacks(&route.backchannel);
         false
     }
 }
 
-impl BackSlot {
+impl BackchannelSlot {
     /// Takes note of a reply, given the status of its CB_SEQUENCE and of the whole call. Returns
     /// whether the callback is known to have succeeded.
-    fn answered(&mut self, sequence: NfsStat, whole: NfsStat) -> bool {
+    fn handle_reply(&mut self, sequence: NfsStat, whole: NfsStat) -> bool {
         let is_taken = matches!(
             sequence.0,
             Ok(()) | Err(Status::RETRY_UNCACHED_REP | Status::SEQ_FALSE_RETRY)
@@ -143,7 +144,7 @@ impl BackSlot {
     }
 }
 
-fn compound<O: Operation>(session: &Session, slot: &BackSlot, operation: &O) -> Message {
+fn compound<O: Operation>(session: &Session, slot: &BackchannelSlot, operation: &O) -> Message {
     let header = callback::Compound {
         tag: b"",
         minor_version: session.limits.minor_version,

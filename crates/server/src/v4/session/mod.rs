@@ -1,7 +1,7 @@
 //! Client IDs and sessions (RFC 8881 §2.4, §2.10). A session has limits, slots and connections.
 //!
-//! A session's mutex and the tables of [`crate::state`] may be locked while the [`Clients`] is, but
-//! never the other way round. Only memory is touched under any of these locks.
+//! A session's mutex and the tables of [`crate::state`] may be locked while the [`ClientTable`] is,
+//! but never the other way round. Only memory is touched under any of these locks.
 
 mod callback;
 mod clients;
@@ -17,14 +17,14 @@ use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, SysCredential};
 use parking_lot::{Mutex, RwLock};
 
 use self::callback::Callbacks;
-pub(super) use self::clients::Clients;
-pub(super) use self::sequence::{Sequenced, Slot};
-use self::slots::{Kept, Outline, Seen, Slots};
+pub(super) use self::clients::ClientTable;
+pub(super) use self::sequence::{SequenceOutcome, SlotGuard};
+use self::slots::{CachedReply, RequestFingerprint, SlotLookup, SlotTable};
 use crate::state::{Client, State};
 
 /// The client IDs and sessions of a server.
 pub(super) struct Sessions {
-    pub(super) clients: Arc<RwLock<Clients>>,
+    pub(super) clients: Arc<RwLock<ClientTable>>,
     /// The [server owner](crate::state::ServerOwner) that Linux is shown over RDMA.
     pub(super) rdma_owner: Vec<u8>,
 }
@@ -33,7 +33,7 @@ impl Sessions {
     pub(super) fn new(state: &State) -> Self {
         let clients = Arc::new_cyclic(|clients| {
             let callbacks = Arc::new(Callbacks::new(clients.clone(), state.lease()));
-            RwLock::new(Clients::new(state.secret, state.lease(), callbacks))
+            RwLock::new(ClientTable::new(state.secret, state.lease(), callbacks))
         });
         let rdma_owner = [&state.server_id[..], b"rdma"].concat();
         Self {
@@ -43,7 +43,7 @@ impl Sessions {
     }
 
     pub(super) fn has_backchannel(&self, client: &Client) -> bool {
-        self.clients.read().route(client.id).is_some()
+        self.clients.read().callback_session(client.id).is_some()
     }
 }
 
@@ -51,9 +51,9 @@ pub(super) struct Session {
     pub(super) id: SessionId,
     pub(super) client: Arc<Client>,
     limits: SessionLimits,
-    inner: Mutex<Inner>,
+    state: Mutex<SessionState>,
     /// The backchannel's only slot.
-    back_slot: tokio::sync::Mutex<BackSlot>,
+    backchannel_slot: tokio::sync::Mutex<BackchannelSlot>,
 }
 
 /// The limits that CREATE_SESSION negotiated.
@@ -65,7 +65,7 @@ struct SessionLimits {
 }
 
 #[derive(Default)]
-struct BackSlot {
+struct BackchannelSlot {
     /// The sequence ID of the last callback that the client is known to have received.
     sequence: u32,
     /// Whether the client may have received the next callback too.
@@ -73,9 +73,9 @@ struct BackSlot {
 }
 
 /// The part of a session that changes.
-struct Inner {
-    slots: Slots,
-    connections: Vec<Connection>,
+struct SessionState {
+    slots: SlotTable,
+    connections: Vec<BoundConnection>,
     /// Whether the client ever offered a backchannel, and so wants to hear that it is down.
     expects_callbacks: bool,
     /// The RPC program number for callbacks.
@@ -84,15 +84,15 @@ struct Inner {
     credential: Option<Credential>,
 }
 
-struct Connection {
-    link: Backchannel,
+struct BoundConnection {
+    backchannel: Backchannel,
     host: IpAddr,
     carries_callbacks: bool,
 }
 
 /// How to call a client back.
-struct Route {
-    link: Backchannel,
+struct CallbackRoute {
+    backchannel: Backchannel,
     program: u32,
     credential: Credential,
 }
@@ -103,14 +103,14 @@ impl Session {
             id,
             client,
             limits,
-            inner: Mutex::new(Inner {
-                slots: Slots::new(limits.fore.slots),
+            state: Mutex::new(SessionState {
+                slots: SlotTable::new(limits.fore.slots),
                 connections: Vec::new(),
                 expects_callbacks: false,
                 program: 0,
                 credential: None,
             }),
-            back_slot: Default::default(),
+            backchannel_slot: Default::default(),
         }
     }
 
@@ -119,99 +119,102 @@ impl Session {
     fn begin(
         &self,
         request: &Sequence,
-        outline: Outline,
-        link: &Backchannel,
+        fingerprint: RequestFingerprint,
+        backchannel: &Backchannel,
         host: IpAddr,
-    ) -> Result<(Seen, bool), Status> {
-        let mut inner = self.inner.lock();
-        if inner.position(link).is_none() {
-            inner.slots.age();
+    ) -> Result<(SlotLookup, bool), Status> {
+        let mut state = self.state.lock();
+        if state.position(backchannel).is_none() {
+            state.slots.note_new_connection();
         }
-        let seen = inner.slots.begin(request, outline)?;
-        inner.bind(link, host);
-        inner.report_free_slots();
+        let lookup = state.slots.begin(request, fingerprint)?;
+        state.bind(backchannel, host);
+        state.report_free_slots();
         // Before Linux mends a backchannel, it holds back all calls until those in flight have
         // ended. A call that has outlived its connection may be waiting for a stalled export, so
         // the client is not told until such calls are over.
-        let is_cut_off = inner.expects_callbacks && inner.back().is_none();
-        Ok((seen, is_cut_off && !inner.slots.has_old_request()))
+        let is_backchannel_down = state.expects_callbacks && state.callback_connection().is_none();
+        Ok((
+            lookup,
+            is_backchannel_down && !state.slots.has_old_request(),
+        ))
     }
 
-    fn finish(&self, slot: u32, outline: Outline, reply: Option<Kept>) {
-        let mut inner = self.inner.lock();
-        inner.slots.finish(slot, outline, reply);
-        inner.report_free_slots();
+    fn finish(&self, slot: u32, fingerprint: RequestFingerprint, reply: Option<CachedReply>) {
+        let mut state = self.state.lock();
+        state.slots.finish(slot, fingerprint, reply);
+        state.report_free_slots();
     }
 
     fn abandon(&self, slot: u32) {
-        let mut inner = self.inner.lock();
-        inner.slots.abandon(slot);
-        inner.report_free_slots();
+        let mut state = self.state.lock();
+        state.slots.abandon(slot);
+        state.report_free_slots();
     }
 
     /// Whether a call is running in this session, apart from the caller's. `own` is the session
     /// that the caller runs in.
     fn is_busy(&self, own: Option<SessionId>) -> bool {
-        self.inner.lock().slots.running() > usize::from(own == Some(self.id))
+        self.state.lock().slots.running() > usize::from(own == Some(self.id))
     }
 
-    pub(super) fn bind(&self, link: &Backchannel, host: IpAddr, carries_callbacks: bool) {
-        let mut inner = self.inner.lock();
-        inner.expects_callbacks |= carries_callbacks;
-        inner.bind(link, host).carries_callbacks = carries_callbacks;
+    pub(super) fn bind(&self, backchannel: &Backchannel, host: IpAddr, carries_callbacks: bool) {
+        let mut state = self.state.lock();
+        state.expects_callbacks |= carries_callbacks;
+        state.bind(backchannel, host).carries_callbacks = carries_callbacks;
     }
 
-    /// Sends no more callbacks on `link`.
-    fn unbind_callbacks(&self, link: &Backchannel) {
-        let mut inner = self.inner.lock();
-        if let Some(index) = inner.position(link) {
-            inner.connections[index].carries_callbacks = false;
+    /// Sends no more callbacks on `backchannel`.
+    fn unbind_callbacks(&self, backchannel: &Backchannel) {
+        let mut state = self.state.lock();
+        if let Some(index) = state.position(backchannel) {
+            state.connections[index].carries_callbacks = false;
         }
     }
 
     /// The peer's address on each open connection.
     fn addresses(&self) -> Vec<IpAddr> {
-        let inner = self.inner.lock();
-        let open = inner
+        let state = self.state.lock();
+        let open = state
             .connections
             .iter()
-            .filter(|connection| !connection.link.is_closed());
+            .filter(|connection| !connection.backchannel.is_closed());
         open.map(|connection| connection.host).collect()
     }
 
-    pub(super) fn is_bound_to(&self, link: &Backchannel) -> bool {
-        self.inner.lock().position(link).is_some()
+    pub(super) fn is_bound_to(&self, backchannel: &Backchannel) -> bool {
+        self.state.lock().position(backchannel).is_some()
     }
 
     pub(super) fn set_callbacks(&self, control: &BackchannelCtl) {
-        let mut inner = self.inner.lock();
-        inner.program = control.program;
-        inner.credential = control.security.iter().find_map(credential);
+        let mut state = self.state.lock();
+        state.program = control.program;
+        state.credential = control.security.iter().find_map(credential);
     }
 
-    fn route(&self) -> Option<Route> {
-        let inner = self.inner.lock();
-        Some(Route {
-            link: inner.back()?.clone(),
-            program: inner.program,
-            credential: inner.credential.clone()?,
+    fn callback_route(&self) -> Option<CallbackRoute> {
+        let state = self.state.lock();
+        Some(CallbackRoute {
+            backchannel: state.callback_connection()?.clone(),
+            program: state.program,
+            credential: state.credential.clone()?,
         })
     }
 }
 
-impl Inner {
-    fn position(&self, link: &Backchannel) -> Option<usize> {
+impl SessionState {
+    fn position(&self, backchannel: &Backchannel) -> Option<usize> {
         self.connections
             .iter()
-            .position(|connection| connection.link == *link)
+            .position(|connection| connection.backchannel == *backchannel)
     }
 
-    fn bind(&mut self, link: &Backchannel, host: IpAddr) -> &mut Connection {
-        if let Some(index) = self.position(link) {
+    fn bind(&mut self, backchannel: &Backchannel, host: IpAddr) -> &mut BoundConnection {
+        if let Some(index) = self.position(backchannel) {
             return &mut self.connections[index];
         }
         self.connections
-            .retain(|connection| !connection.link.is_closed());
+            .retain(|connection| !connection.backchannel.is_closed());
         if self.connections.len() == CONNECTIONS_MAX {
             // The connection that is dropped here is bound again by its next SEQUENCE.
             let spare = self
@@ -220,8 +223,8 @@ impl Inner {
                 .position(|connection| !connection.carries_callbacks);
             self.connections.remove(spare.unwrap_or(0));
         }
-        self.connections.push_mut(Connection {
-            link: link.clone(),
+        self.connections.push_mut(BoundConnection {
+            backchannel: backchannel.clone(),
             host,
             carries_callbacks: false,
         })
@@ -233,20 +236,20 @@ impl Inner {
         if self.slots.len() >= SHARED_SLOTS_MIN {
             let free = self.slots.len() - self.slots.running();
             for connection in &self.connections {
-                connection.link.set_free_slots(free);
+                connection.backchannel.set_free_slots(free);
             }
         }
     }
 
     /// The newest connection for callbacks. An older one may have died without the server noticing.
-    fn back(&self) -> Option<&Backchannel> {
+    fn callback_connection(&self) -> Option<&Backchannel> {
         let offered = self
             .connections
             .iter()
             .filter(|connection| connection.carries_callbacks);
         offered
-            .map(|connection| &connection.link)
-            .rfind(|link| !link.is_closed())
+            .map(|connection| &connection.backchannel)
+            .rfind(|backchannel| !backchannel.is_closed())
     }
 }
 
@@ -266,7 +269,7 @@ fn credential(security: &CallbackSecurity) -> Option<Credential> {
 
 impl SessionLimits {
     /// Cuts the limits that a client asks for down to what the server offers (§18.36.3).
-    fn agree(
+    fn negotiate(
         minor_version: u32,
         fore: Channel,
         back: Channel,
@@ -333,10 +336,14 @@ impl Session {
             highest_slot: 0,
             cache_this: false,
         };
-        let outline = Outline {
+        let fingerprint = RequestFingerprint {
             principal: None,
             operations: 1,
         };
-        self.inner.lock().slots.begin(&request, outline).unwrap();
+        self.state
+            .lock()
+            .slots
+            .begin(&request, fingerprint)
+            .unwrap();
     }
 }

@@ -7,28 +7,28 @@ use flitfs_nfs::v4::{Sequence, SequenceOk, Status};
 use flitfs_rpc::server::Call;
 use flitfs_xdr::Message;
 
-use super::slots::{Outline, Seen};
+use super::slots::{RequestFingerprint, SlotLookup};
 use super::{SEQUENCE_BYTES, Session, Sessions};
 use crate::export::FileId;
 use crate::state::{self, Client, RunningChange};
 
 /// What SEQUENCE found out about its COMPOUND.
-pub(in crate::v4) enum Sequenced {
+pub(in crate::v4) enum SequenceOutcome {
     /// The call is a retry, and these were its whole results.
     Replay(Box<Message>),
     /// The call is a retry, and its results were not cached.
     Uncached,
     /// The call is new, and runs in this slot.
-    Fresh(Slot),
+    New(SlotGuard),
 }
 
 /// Holds the slot of a running COMPOUND, and counts as a running call of its client.
 ///
 /// If SEQUENCE fails or the call panics, this is dropped unfinished, and leaves the slot as it was.
-pub(in crate::v4) struct Slot {
+pub(in crate::v4) struct SlotGuard {
     pub(in crate::v4) session: Arc<Session>,
     number: u32,
-    outline: Outline,
+    fingerprint: RequestFingerprint,
     cache_this: bool,
     is_finished: bool,
     change: Option<RunningChange>,
@@ -41,7 +41,7 @@ impl Sessions {
         call: &Call,
         host: IpAddr,
         operations: u32,
-    ) -> Result<(Sequenced, SequenceOk), Status> {
+    ) -> Result<(SequenceOutcome, SequenceOk), Status> {
         // This lock is held until the slot is taken, so that whoever ends the session sees that a
         // call is running.
         let clients = self.clients.read();
@@ -62,11 +62,12 @@ impl Sessions {
         if request.cache_this && limits.cached_bytes_max < SEQUENCE_BYTES {
             return Err(Status::REP_TOO_BIG_TO_CACHE);
         }
-        let outline = Outline {
+        let fingerprint = RequestFingerprint {
             principal: state::principal(call.credential),
             operations,
         };
-        let (seen, is_cut_off) = session.begin(request, outline, call.backchannel, host)?;
+        let (lookup, is_backchannel_down) =
+            session.begin(request, fingerprint, call.backchannel, host)?;
         drop(clients);
         let results = SequenceOk {
             session: request.session,
@@ -74,29 +75,29 @@ impl Sessions {
             slot: request.slot,
             highest_slot: limits.slots - 1,
             target_highest_slot: limits.slots - 1,
-            flags: self.status_flags(&session.client, is_cut_off),
+            flags: self.status_flags(&session.client, is_backchannel_down),
         };
-        let sequenced = match seen {
-            Seen::Answered(Some(reply)) => Sequenced::Replay(reply),
-            Seen::Answered(None) => Sequenced::Uncached,
-            Seen::Never => {
+        let sequence_outcome = match lookup {
+            SlotLookup::Retry(Some(reply)) => SequenceOutcome::Replay(reply),
+            SlotLookup::Retry(None) => SequenceOutcome::Uncached,
+            SlotLookup::New => {
                 session.client.lease.begin_call();
-                Sequenced::Fresh(Slot {
+                SequenceOutcome::New(SlotGuard {
                     session,
                     number: request.slot,
-                    outline,
+                    fingerprint,
                     cache_this: request.cache_this,
                     is_finished: false,
                     change: None,
                 })
             }
         };
-        Ok((sequenced, results))
+        Ok((sequence_outcome, results))
     }
 
-    fn status_flags(&self, client: &Client, is_cut_off: bool) -> u32 {
+    fn status_flags(&self, client: &Client, is_backchannel_down: bool) -> u32 {
         let mut flags = 0;
-        if is_cut_off {
+        if is_backchannel_down {
             flags |= SequenceOk::CB_PATH_DOWN_SESSION;
             if !self.has_backchannel(client) {
                 flags |= SequenceOk::CB_PATH_DOWN;
@@ -109,7 +110,7 @@ impl Sessions {
     }
 }
 
-impl Slot {
+impl SlotGuard {
     pub(in crate::v4) fn client(&self) -> &Arc<Client> {
         &self.session.client
     }
@@ -147,15 +148,15 @@ impl Slot {
     /// Ends the COMPOUND. If the reply is to be cached, `results` is called for a copy that shares
     /// no memory with it.
     pub(in crate::v4) fn finish(mut self, results: impl FnOnce() -> Option<Message>) {
-        let kept = if self.cache_this { results() } else { None };
-        let kept = kept.filter(|kept| kept.len() <= self.reply_bytes_max());
+        let cached = if self.cache_this { results() } else { None };
+        let cached = cached.filter(|cached| cached.len() <= self.reply_bytes_max());
         self.session
-            .finish(self.number, self.outline, kept.map(Box::new));
+            .finish(self.number, self.fingerprint, cached.map(Box::new));
         self.is_finished = true;
     }
 }
 
-impl Drop for Slot {
+impl Drop for SlotGuard {
     fn drop(&mut self) {
         self.client().lease.end_call();
         if !self.is_finished {

@@ -7,9 +7,9 @@ use flitfs_nfs::v4::{Sequence, Status};
 use flitfs_xdr::Message;
 
 /// The results of a whole COMPOUND.
-pub(super) type Kept = Box<Message>;
+pub(super) type CachedReply = Box<Message>;
 
-pub(super) struct Slots {
+pub(super) struct SlotTable {
     slots: Box<[Slot]>,
     running: usize,
 }
@@ -19,7 +19,7 @@ struct Slot {
     /// The sequence ID of the last request that finished.
     sequence: u32,
     /// What that request looked like, and its reply if that was cached.
-    last: Option<(Outline, Option<Kept>)>,
+    last: Option<(RequestFingerprint, Option<CachedReply>)>,
     /// Whether the next request is running.
     is_running: bool,
     /// Whether the running request began before the latest request on a new connection.
@@ -28,21 +28,21 @@ struct Slot {
 
 /// What a retry must have in common with its original (§2.10.6.1.3.1).
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(super) struct Outline {
+pub(super) struct RequestFingerprint {
     pub(super) principal: Option<u32>,
     pub(super) operations: u32,
 }
 
 /// What a slot knows about a request.
 #[derive(Debug, PartialEq)]
-pub(super) enum Seen {
+pub(super) enum SlotLookup {
     /// The request is new. The caller must run it, and then finish or abandon it.
-    Never,
+    New,
     /// The request has run before. This is its reply, if that was cached.
-    Answered(Option<Kept>),
+    Retry(Option<CachedReply>),
 }
 
-impl Slots {
+impl SlotTable {
     pub(super) fn new(count: u32) -> Self {
         Self {
             slots: (0..count).map(|_| Slot::default()).collect(),
@@ -50,7 +50,11 @@ impl Slots {
         }
     }
 
-    pub(super) fn begin(&mut self, request: &Sequence, outline: Outline) -> Result<Seen, Status> {
+    pub(super) fn begin(
+        &mut self,
+        request: &Sequence,
+        fingerprint: RequestFingerprint,
+    ) -> Result<SlotLookup, Status> {
         let slot = self
             .slots
             .get_mut(request.slot as usize)
@@ -62,22 +66,27 @@ impl Slots {
                 slot.is_running = true;
                 slot.is_old = false;
                 self.running += 1;
-                Ok(Seen::Never)
+                Ok(SlotLookup::New)
             }
-            (0, false, Some((original, reply))) if *original == outline => {
-                Ok(Seen::Answered(reply.clone()))
+            (0, false, Some((original, reply))) if *original == fingerprint => {
+                Ok(SlotLookup::Retry(reply.clone()))
             }
             (0, false, Some(_)) => Err(Status::SEQ_FALSE_RETRY),
             _ => Err(Status::SEQ_MISORDERED),
         }
     }
 
-    pub(super) fn finish(&mut self, slot: u32, outline: Outline, reply: Option<Kept>) {
+    pub(super) fn finish(
+        &mut self,
+        slot: u32,
+        fingerprint: RequestFingerprint,
+        reply: Option<CachedReply>,
+    ) {
         self.running -= 1;
         let slot = &mut self.slots[slot as usize];
         *slot = Slot {
             sequence: slot.sequence.wrapping_add(1),
-            last: Some((outline, reply)),
+            last: Some((fingerprint, reply)),
             is_running: false,
             is_old: false,
         };
@@ -89,13 +98,13 @@ impl Slots {
     }
 
     /// Notes that a request has come on a new connection.
-    pub(super) fn age(&mut self) {
+    pub(super) fn note_new_connection(&mut self) {
         for slot in &mut self.slots {
             slot.is_old = true;
         }
     }
 
-    /// Whether a request is still running that began before the last [`Self::age`].
+    /// Whether a request is still running that began before the last [`Self::note_new_connection`].
     pub(super) fn has_old_request(&self) -> bool {
         self.slots.iter().any(|slot| slot.is_running && slot.is_old)
     }
@@ -115,7 +124,7 @@ mod tests {
 
     use super::*;
 
-    const OUTLINE: Outline = Outline {
+    const FINGERPRINT: RequestFingerprint = RequestFingerprint {
         principal: Some(1),
         operations: 2,
     };
@@ -131,56 +140,68 @@ mod tests {
     }
 
     #[test]
-    fn a_request_runs_once() {
-        let mut slots = Slots::new(2);
+    fn a_retry_in_a_slot_gets_the_cached_reply() {
+        let mut slots = SlotTable::new(2);
         let reply = Some(Box::new(7u32.to_message()));
-        assert_eq!(slots.begin(&request(1, 1), OUTLINE), Ok(Seen::Never));
-        assert_eq!(slots.begin(&request(1, 1), OUTLINE), Err(Status::DELAY));
-        slots.finish(1, OUTLINE, reply.clone());
-        let retry = slots.begin(&request(1, 1), OUTLINE);
-        assert_eq!(retry, Ok(Seen::Answered(reply)));
+        assert_eq!(
+            slots.begin(&request(1, 1), FINGERPRINT),
+            Ok(SlotLookup::New)
+        );
+        assert_eq!(slots.begin(&request(1, 1), FINGERPRINT), Err(Status::DELAY));
+        slots.finish(1, FINGERPRINT, reply.clone());
+        let retry = slots.begin(&request(1, 1), FINGERPRINT);
+        assert_eq!(retry, Ok(SlotLookup::Retry(reply)));
     }
 
     #[test]
-    fn a_request_is_old_from_the_next_connection_until_it_ends() {
-        let mut slots = Slots::new(2);
-        slots.begin(&request(0, 1), OUTLINE).unwrap();
-        slots.age();
-        slots.begin(&request(1, 1), OUTLINE).unwrap();
+    fn a_request_that_predates_a_new_connection_is_old_until_it_finishes() {
+        let mut slots = SlotTable::new(2);
+        slots.begin(&request(0, 1), FINGERPRINT).unwrap();
+        slots.note_new_connection();
+        slots.begin(&request(1, 1), FINGERPRINT).unwrap();
         assert!(slots.has_old_request());
-        slots.finish(0, OUTLINE, None);
+        slots.finish(0, FINGERPRINT, None);
         assert!(!slots.has_old_request());
     }
 
     #[test]
     fn an_abandoned_request_runs_again() {
-        let mut slots = Slots::new(1);
-        slots.begin(&request(0, 1), OUTLINE).unwrap();
+        let mut slots = SlotTable::new(1);
+        slots.begin(&request(0, 1), FINGERPRINT).unwrap();
         slots.abandon(0);
         assert_eq!(slots.running(), 0);
-        assert_eq!(slots.begin(&request(0, 1), OUTLINE), Ok(Seen::Never));
+        assert_eq!(
+            slots.begin(&request(0, 1), FINGERPRINT),
+            Ok(SlotLookup::New)
+        );
     }
 
     #[test]
-    fn only_the_next_number_is_new_and_it_wraps() {
-        let mut slots = Slots::new(1);
-        assert_eq!(slots.begin(&request(1, 1), OUTLINE), Err(Status::BADSLOT));
+    fn only_the_next_sequence_id_is_new_and_it_wraps() {
+        let mut slots = SlotTable::new(1);
+        assert_eq!(
+            slots.begin(&request(1, 1), FINGERPRINT),
+            Err(Status::BADSLOT)
+        );
         for sequence in [0, 2, u32::MAX] {
-            let seen = slots.begin(&request(0, sequence), OUTLINE);
-            assert_eq!(seen, Err(Status::SEQ_MISORDERED));
+            let lookup = slots.begin(&request(0, sequence), FINGERPRINT);
+            assert_eq!(lookup, Err(Status::SEQ_MISORDERED));
         }
         slots.slots[0].sequence = u32::MAX;
-        assert_eq!(slots.begin(&request(0, 0), OUTLINE), Ok(Seen::Never));
+        assert_eq!(
+            slots.begin(&request(0, 0), FINGERPRINT),
+            Ok(SlotLookup::New)
+        );
     }
 
     #[test]
-    fn another_user_does_not_get_the_kept_reply() {
-        let mut slots = Slots::new(1);
-        slots.begin(&request(0, 1), OUTLINE).unwrap();
-        slots.finish(0, OUTLINE, Some(Box::new(7u32.to_message())));
-        let other = Outline {
+    fn another_user_does_not_get_the_cached_reply() {
+        let mut slots = SlotTable::new(1);
+        slots.begin(&request(0, 1), FINGERPRINT).unwrap();
+        slots.finish(0, FINGERPRINT, Some(Box::new(7u32.to_message())));
+        let other = RequestFingerprint {
             principal: Some(2),
-            ..OUTLINE
+            ..FINGERPRINT
         };
         let retry = slots.begin(&request(0, 1), other);
         assert_eq!(retry, Err(Status::SEQ_FALSE_RETRY));

@@ -9,10 +9,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use flitfs_xdr::{Decode, Decoder, Encode};
 
-use crate::state::{Name, ReclaimLevel, ServerOwner};
+use crate::state::{ClientName, ReclaimLevel, ServerOwner};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(super) struct Record {
+pub(super) struct RecoveryRecord {
     pub(super) level: ReclaimLevel,
     pub(super) lease: Duration,
     pub(super) is_courtesy: bool,
@@ -20,7 +20,7 @@ pub(super) struct Record {
 
 /// The fields that both formats have.
 #[derive(Decode, Encode)]
-struct Stored<'a> {
+struct StoredRecord<'a> {
     version: u32,
     level: u32,
     lease_seconds: u32,
@@ -28,10 +28,10 @@ struct Stored<'a> {
     owner: &'a [u8],
 }
 
-impl Record {
-    pub(super) fn encode(self, name: &Name) -> Vec<u8> {
+impl RecoveryRecord {
+    pub(super) fn encode(self, name: &ClientName) -> Vec<u8> {
         let is_format_1 = name.server == ServerOwner::Unknown;
-        let stored = Stored {
+        let stored = StoredRecord {
             version: if is_format_1 { 1 } else { 2 },
             level: self.level as u32,
             lease_seconds: self.lease.as_secs() as u32,
@@ -46,10 +46,10 @@ impl Record {
         message.reduced().to_vec()
     }
 
-    pub(super) fn decode(bytes: &[u8]) -> Option<(Name, Self)> {
+    pub(super) fn decode(bytes: &[u8]) -> Option<(ClientName, Self)> {
         let bytes = Bytes::copy_from_slice(bytes);
         let mut decoder = Decoder::new(&bytes);
-        let stored: Stored = decoder.decode().ok()?;
+        let stored: StoredRecord = decoder.decode().ok()?;
         let (server, is_courtesy) = if stored.version == 1 {
             (ServerOwner::Unknown, false)
         } else if decoder.decode().ok()? {
@@ -69,7 +69,7 @@ impl Record {
             lease: Duration::from_secs(stored.lease_seconds.into()),
             is_courtesy,
         };
-        let name = Name {
+        let name = ClientName {
             server,
             owner: stored.owner.into(),
             principal: stored.principal,

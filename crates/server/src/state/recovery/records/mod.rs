@@ -1,7 +1,7 @@
 //! The recovery records and the grace period, by the rules in the parent module.
 //!
 //! The table's lock is held while the disk is written, so the methods that take it run on the
-//! writer thread. Calls read a [`Summary`] of the table instead.
+//! writer thread. Calls read a [`GraceSummary`] of the table instead.
 
 mod format;
 
@@ -13,19 +13,19 @@ use std::time::{Duration, Instant};
 use flitfs_fs::{ClientRecords, FileId};
 use parking_lot::Mutex;
 
-use self::format::Record;
-use super::late::{Conflicts, Delays};
+use self::format::RecoveryRecord;
+use super::late::{ReclaimConflicts, ReclaimDelays};
 use crate::state::client::{Client, ClientId};
-use crate::state::{Error, Name, ReclaimLevel, Result};
+use crate::state::{ClientName, Error, ReclaimLevel, Result};
 
 /// Storage for records that outlives the server.
-pub(super) trait Store: Send + Sync {
+pub(super) trait RecordStore: Send + Sync {
     fn load(&self) -> io::Result<Vec<Vec<u8>>>;
     fn insert(&self, record: &[u8]) -> io::Result<()>;
     fn remove(&self, record: &[u8]) -> io::Result<()>;
 }
 
-impl Store for std::sync::Arc<ClientRecords> {
+impl RecordStore for std::sync::Arc<ClientRecords> {
     fn load(&self) -> io::Result<Vec<Vec<u8>>> {
         ClientRecords::load(self)
     }
@@ -39,36 +39,36 @@ impl Store for std::sync::Arc<ClientRecords> {
     }
 }
 
-pub(super) struct Records {
+pub(super) struct RecoveryRecords {
     /// Without a store, nobody can reclaim.
-    store: Option<Box<dyn Store>>,
+    store: Option<Box<dyn RecordStore>>,
     lease: Duration,
     /// This lock is held while the store is written.
     table: Mutex<RecordTable>,
-    /// The table's [`Summary`], packed.
+    /// The table's [`GraceSummary`], packed.
     summary: AtomicU32,
     /// Whether there was a reclaim since the last sweep.
     was_reclaimed: AtomicBool,
-    delays: Mutex<Delays>,
-    conflicts: Mutex<Conflicts>,
+    delays: Mutex<ReclaimDelays>,
+    conflicts: Mutex<ReclaimConflicts>,
 }
 
 struct RecordTable {
     /// The records from before the restart whose clients have not finished reclaiming.
-    awaited: HashMap<Name, Record>,
+    awaited: HashMap<ClientName, RecoveryRecord>,
     /// Whether the awaited clients are late, so that requests no longer wait for them.
     are_late: bool,
     /// The late clients whose records had to be removed from the disk.
-    unrecorded: HashMap<Name, Record>,
+    unrecorded: HashMap<ClientName, RecoveryRecord>,
     /// The records of the clients that have finished reclaiming.
-    present: HashMap<Name, (ClientId, Record)>,
+    present: HashMap<ClientName, (ClientId, RecoveryRecord)>,
     started: Instant,
     grace: Duration,
 }
 
 /// What calls need to know of the table. It fits in one word, so that they see all of it change at
 /// once.
-struct Summary {
+struct GraceSummary {
     /// The highest level among the clients that requests wait for.
     blocking: u8,
     /// The highest level among the courtesy and late clients. A request does not wait for these,
@@ -77,9 +77,9 @@ struct Summary {
     has_late: bool,
 }
 
-impl Records {
+impl RecoveryRecords {
     pub(super) fn open(
-        store: Option<Box<dyn Store>>,
+        store: Option<Box<dyn RecordStore>>,
         lease: Duration,
         now: Instant,
     ) -> io::Result<Self> {
@@ -120,9 +120,9 @@ impl Records {
     }
 
     /// Fails while requests must wait for a client of at least this level. Otherwise returns
-    /// whether courtesy or late clients of such a level have records, which [`Self::make_way_for`]
+    /// whether courtesy or late clients of such a level have records, which [`Self::enforce_grace`]
     /// must remove.
-    pub(super) fn check_way(&self, level: ReclaimLevel) -> Result<bool> {
+    pub(super) fn check_grace(&self, level: ReclaimLevel) -> Result<bool> {
         let summary = self.summary();
         if summary.blocking >= level as u8 {
             return Err(Error::Grace);
@@ -130,9 +130,9 @@ impl Records {
         Ok(summary.yielding >= level as u8)
     }
 
-    pub(super) fn make_way_for(&self, level: ReclaimLevel) -> Result {
+    pub(super) fn enforce_grace(&self, level: ReclaimLevel) -> Result {
         let mut table = self.table.lock();
-        if self.check_way(level)? {
+        if self.check_grace(level)? {
             let table = &mut *table;
             for (name, record) in table.awaited.extract_if(|_, record| record.level >= level) {
                 self.erase(&name, Some(record));
@@ -190,7 +190,7 @@ impl Records {
             return Ok(());
         }
         // From here on others must wait for this client, even after another restart.
-        let new = Record {
+        let new = RecoveryRecord {
             is_courtesy: false,
             ..old
         };
@@ -215,7 +215,7 @@ impl Records {
         self.rewrite(&mut table, client, held);
         // A record of format 1 stays only if the same machine may yet reclaim with it over the
         // other transport.
-        if !client.name.may_have_namesake() {
+        if !client.name.may_use_both_server_owners() {
             let format_1 = client.name.without_server();
             self.erase(&format_1, table.awaited.remove(&format_1));
             table.unrecorded.remove(&format_1);
@@ -225,7 +225,7 @@ impl Records {
     }
 
     /// Makes the record of `client` say exactly the level that `held` returns.
-    pub(super) fn settle(&self, client: &Client, held: impl FnOnce() -> ReclaimLevel) {
+    pub(super) fn sync_record(&self, client: &Client, held: impl FnOnce() -> ReclaimLevel) {
         if client.recovery.is_complete() {
             self.rewrite(&mut self.table.lock(), client, held);
         }
@@ -258,7 +258,8 @@ impl Records {
         if now < started + grace * periods {
             return;
         }
-        let is_over = |name: &Name, _: &mut Record| !self.delays.lock().includes(name);
+        let is_over =
+            |name: &ClientName, _: &mut RecoveryRecord| !self.delays.lock().includes(name);
         let mut count = table.unrecorded.extract_if(is_over).count();
         for (name, record) in table.awaited.extract_if(is_over) {
             self.erase(&name, Some(record));
@@ -291,13 +292,13 @@ impl Records {
         client.recovery.recorded.store(0, SeqCst);
         // This is set before the check below. So either the thread that ends the client sees it, or
         // we see that the client has ended.
-        client.recovery.was_settled.store(true, SeqCst);
+        client.recovery.was_synced.store(true, SeqCst);
         if client.lease.has_ended() {
             return;
         }
         let name = &client.name;
         let level = held();
-        let new = (level != ReclaimLevel::Nothing).then_some(Record {
+        let new = (level != ReclaimLevel::Nothing).then_some(RecoveryRecord {
             level,
             lease: self.lease,
             is_courtesy: client.lease.is_courtesy(),
@@ -313,7 +314,7 @@ impl Records {
         client.recovery.recorded.store(level as u8, SeqCst);
     }
 
-    fn insert(&self, name: &Name, record: Option<Record>) {
+    fn insert(&self, name: &ClientName, record: Option<RecoveryRecord>) {
         if let (Some(store), Some(record)) = (&self.store, record)
             && let Err(error) = store.insert(&record.encode(name))
         {
@@ -321,7 +322,7 @@ impl Records {
         }
     }
 
-    fn erase(&self, name: &Name, record: Option<Record>) {
+    fn erase(&self, name: &ClientName, record: Option<RecoveryRecord>) {
         if let (Some(store), Some(record)) = (&self.store, record)
             && let Err(error) = store.remove(&record.encode(name))
         {
@@ -335,24 +336,24 @@ impl Records {
         self.summary.store(table.summary().pack(), SeqCst);
         if was_in_grace && !self.is_in_grace() {
             tracing::info!("the grace period is over");
-            *self.delays.lock() = Delays::default();
-            *self.conflicts.lock() = Conflicts::default();
+            *self.delays.lock() = ReclaimDelays::default();
+            *self.conflicts.lock() = ReclaimConflicts::default();
         }
     }
 
-    fn summary(&self) -> Summary {
-        Summary::unpack(self.summary.load(SeqCst))
+    fn summary(&self) -> GraceSummary {
+        GraceSummary::unpack(self.summary.load(SeqCst))
     }
 }
 
 impl RecordTable {
-    fn summary(&self) -> Summary {
+    fn summary(&self) -> GraceSummary {
         let highest = |yields: bool| {
             let records = self.awaited.values();
             let records = records.filter(|record| (self.are_late || record.is_courtesy) == yields);
             records.map(|record| record.level as u8).max().unwrap_or(0)
         };
-        Summary {
+        GraceSummary {
             blocking: highest(false),
             yielding: highest(true),
             has_late: self.are_late && self.awaited.len() + self.unrecorded.len() > 0,
@@ -360,7 +361,7 @@ impl RecordTable {
     }
 }
 
-impl Summary {
+impl GraceSummary {
     fn pack(self) -> u32 {
         u32::from_ne_bytes([self.blocking, self.yielding, self.has_late.into(), 0])
     }
@@ -376,10 +377,10 @@ impl Summary {
 }
 
 /// Reads the records, and removes those that a crash left beside their replacement.
-fn load(store: &dyn Store) -> io::Result<HashMap<Name, Record>> {
+fn load(store: &dyn RecordStore) -> io::Result<HashMap<ClientName, RecoveryRecord>> {
     let mut records = HashMap::new();
     for bytes in store.load()? {
-        let Some((name, record)) = Record::decode(&bytes) else {
+        let Some((name, record)) = RecoveryRecord::decode(&bytes) else {
             // The client of an unreadable record cannot reclaim now, so it must not be able to
             // after the next restart either.
             store.remove(&bytes)?;

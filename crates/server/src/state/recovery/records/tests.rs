@@ -10,7 +10,7 @@ const SECOND: Duration = Duration::from_secs(1);
 #[derive(Clone, Default)]
 struct Disk(Arc<Mutex<BTreeSet<Vec<u8>>>>);
 
-impl Store for Disk {
+impl RecordStore for Disk {
     fn load(&self) -> io::Result<Vec<Vec<u8>>> {
         Ok(self.0.lock().iter().cloned().collect())
     }
@@ -32,13 +32,13 @@ impl Disk {
         let disk = Self::default();
         let records = disk.start();
         for &(owner, level) in levels {
-            take(&records, &client(owner), level);
+            complete_and_hold(&records, &client(owner), level);
         }
         disk
     }
 
-    fn start(&self) -> Records {
-        Records::open(Some(Box::new(self.clone())), LEASE, Instant::now()).unwrap()
+    fn start(&self) -> RecoveryRecords {
+        RecoveryRecords::open(Some(Box::new(self.clone())), LEASE, Instant::now()).unwrap()
     }
 }
 
@@ -47,7 +47,7 @@ fn client(owner: &str) -> Client {
 }
 
 fn client_of(server: ServerOwner, owner: &str) -> Client {
-    let name = Name {
+    let name = ClientName {
         server,
         owner: owner.as_bytes().into(),
         principal: Some(0),
@@ -55,19 +55,19 @@ fn client_of(server: ServerOwner, owner: &str) -> Client {
     Client::new(1, name, [192, 0, 2, 1].into(), Arc::new(Unreachable))
 }
 
-fn take(records: &Records, client: &Client, level: ReclaimLevel) {
+fn complete_and_hold(records: &RecoveryRecords, client: &Client, level: ReclaimLevel) {
     records.complete(client, || ReclaimLevel::Nothing).unwrap();
     if client.recovery.must_raise(level) {
-        records.settle(client, || level);
+        records.sync_record(client, || level);
     }
 }
 
-fn sweep_at(records: &Records, since_start: Duration) {
+fn sweep_at(records: &RecoveryRecords, since_start: Duration) {
     let started = records.table.lock().started;
     records.sweep(started + since_start);
 }
 
-fn reclaim(records: &Records, owner: &str) -> Result {
+fn reclaim(records: &RecoveryRecords, owner: &str) -> Result {
     records.check_reclaim(&client(owner), &0.into(), ReclaimLevel::Locks)
 }
 
@@ -75,9 +75,9 @@ fn reclaim(records: &Records, owner: &str) -> Result {
 const FORMAT_1: &[u8] = b"\0\0\0\x01\0\0\0\x03\0\0\0\x5a\0\0\0\x01\0\0\0\0\0\0\0\x01a\0\0\0";
 
 #[test]
-fn the_format_is_the_one_already_on_disk() {
+fn a_record_is_encoded_in_format_2() {
     let disk = Disk::default();
-    take(
+    complete_and_hold(
         &disk.start(),
         &client_of(ServerOwner::Rdma, "a"),
         ReclaimLevel::Locks,
@@ -117,7 +117,7 @@ fn a_linux_clients_record_of_format_1_goes_to_the_transport_that_reclaims() {
 }
 
 #[test]
-fn another_clients_record_of_format_1_is_awaited_only_until_it_completes() {
+fn a_non_linux_clients_record_of_format_1_is_awaited_only_until_it_completes() {
     let disk = Disk::default();
     disk.insert(FORMAT_1).unwrap();
     let records = disk.start();
@@ -141,16 +141,19 @@ fn grace_narrows_and_ends_as_the_known_clients_finish() {
     assert_eq!(reclaim(&records, "a"), Ok(()));
     assert_eq!(reclaim(&records, "b"), Err(Error::ReclaimBad));
     assert_eq!(reclaim(&records, "c"), Err(Error::NoGrace));
-    take(&records, &client("c"), ReclaimLevel::Nothing);
-    assert_eq!(records.make_way_for(ReclaimLevel::Locks), Err(Error::Grace));
+    complete_and_hold(&records, &client("c"), ReclaimLevel::Nothing);
+    assert_eq!(
+        records.enforce_grace(ReclaimLevel::Locks),
+        Err(Error::Grace)
+    );
 
     records
         .complete(&client("a"), || ReclaimLevel::Locks)
         .unwrap();
     assert_eq!(reclaim(&records, "a"), Err(Error::NoGrace));
-    assert_eq!(records.make_way_for(ReclaimLevel::Delegations), Ok(()));
+    assert_eq!(records.enforce_grace(ReclaimLevel::Delegations), Ok(()));
     assert!(records.is_in_grace());
-    take(&records, &client("b"), ReclaimLevel::Nothing);
+    complete_and_hold(&records, &client("b"), ReclaimLevel::Nothing);
     assert!(!records.is_in_grace());
 }
 
@@ -159,7 +162,7 @@ fn a_client_that_lost_its_lease_cannot_reclaim() {
     let disk = Disk::after(&[("b", ReclaimLevel::Locks)]);
     let records = disk.start();
     let a = client("a");
-    take(&records, &a, ReclaimLevel::Locks);
+    complete_and_hold(&records, &a, ReclaimLevel::Locks);
     records.remove(&a);
     assert_eq!(reclaim(&disk.start(), "a"), Err(Error::NoGrace));
 }
@@ -195,7 +198,7 @@ fn steady_reclaims_prolong_grace_but_not_for_ever() {
 }
 
 /// Holds the client "a" up at this time.
-fn delay_at(records: &Records, since_start: Duration) {
+fn delay_at(records: &RecoveryRecords, since_start: Duration) {
     let started = records.table.lock().started;
     records.note_delay(&client("a"), started + since_start);
     sweep_at(records, since_start);
@@ -207,7 +210,10 @@ fn a_client_has_a_whole_grace_period_after_it_was_last_held_up() {
     let records = disk.start();
     delay_at(&records, LEASE);
     assert_eq!(reclaim(&records, "b"), Err(Error::NoGrace));
-    assert_eq!(records.make_way_for(ReclaimLevel::Locks), Err(Error::Grace));
+    assert_eq!(
+        records.enforce_grace(ReclaimLevel::Locks),
+        Err(Error::Grace)
+    );
     delay_at(&records, LEASE * 9);
     sweep_at(&records, LEASE * 10 - SECOND);
     assert_eq!(reclaim(&records, "a"), Ok(()));
@@ -233,7 +239,7 @@ fn a_late_client_reclaims_only_what_nothing_has_collided_with() {
     let records = disk.start();
     let a = client("a");
     delay_at(&records, LEASE * 2);
-    assert_eq!(records.make_way_for(Locks), Ok(()));
+    assert_eq!(records.enforce_grace(Locks), Ok(()));
     let [untouched, locked, reserved] = [0, 1, 2].map(FileId::from);
     records.note_conflict(locked, LOCK);
     records.note_conflict(reserved, Opens);
@@ -252,7 +258,7 @@ fn a_late_client_reclaims_only_what_nothing_has_collided_with() {
 #[test]
 fn grace_lasts_for_the_lease_that_clients_were_given() {
     let disk = Disk::after(&[("a", ReclaimLevel::Locks)]);
-    let records = Records::open(Some(Box::new(disk)), SECOND, Instant::now()).unwrap();
+    let records = RecoveryRecords::open(Some(Box::new(disk)), SECOND, Instant::now()).unwrap();
     sweep_at(&records, LEASE - SECOND);
     assert!(records.is_in_grace());
 }
@@ -262,10 +268,10 @@ fn a_record_goes_once_its_client_has_held_nothing_for_a_whole_review() {
     let disk = Disk::default();
     let records = disk.start();
     let a = client("a");
-    take(&records, &a, ReclaimLevel::Locks);
+    complete_and_hold(&records, &a, ReclaimLevel::Locks);
     assert!(!a.recovery.may_lower(ReclaimLevel::Nothing));
     assert!(a.recovery.may_lower(ReclaimLevel::Nothing));
-    records.settle(&a, || ReclaimLevel::Nothing);
+    records.sync_record(&a, || ReclaimLevel::Nothing);
     assert!(disk.load().unwrap().is_empty());
 }
 
@@ -281,10 +287,10 @@ fn leftovers_of_a_crash_and_unreadable_records_are_removed() {
 
 #[test]
 fn without_a_store_clients_work_but_never_reclaim() {
-    let records = Records::open(None, LEASE, Instant::now()).unwrap();
+    let records = RecoveryRecords::open(None, LEASE, Instant::now()).unwrap();
     let a = client("a");
     assert!(!a.recovery.is_complete());
     assert_eq!(reclaim(&records, "a"), Err(Error::NoGrace));
-    take(&records, &a, ReclaimLevel::Locks);
+    complete_and_hold(&records, &a, ReclaimLevel::Locks);
     assert!(a.recovery.is_complete());
 }

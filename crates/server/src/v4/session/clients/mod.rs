@@ -16,15 +16,15 @@ use flitfs_nfs::v4::{ClientId, CreateSession, CreateSessionOk, SessionId, Status
 use siphasher::sip128::SipHasher24;
 
 use super::{Session, SessionLimits};
-use crate::state::{Client, ClientProtocol, Name, NameKey, limits};
-use crate::v4::Reply;
+use crate::state::{Client, ClientName, ClientNameKey, ClientProtocol, limits};
+use crate::v4::OpReply;
 
-pub(in crate::v4) struct Clients {
-    records: foldhash::HashMap<ClientId, Record>,
-    confirmed: HashMap<NameKey, ClientId>,
-    unconfirmed: HashMap<NameKey, ClientId>,
+pub(in crate::v4) struct ClientTable {
+    records: foldhash::HashMap<ClientId, ClientIdRecord>,
+    confirmed: HashMap<ClientNameKey, ClientId>,
+    unconfirmed: HashMap<ClientNameKey, ClientId>,
     sessions: foldhash::HashMap<SessionId, Arc<Session>>,
-    /// The sum of [`Record::session_count`] over the clients at each address.
+    /// The sum of [`ClientIdRecord::session_count`] over the clients at each address.
     hosts: HashMap<IpAddr, usize>,
     secret: SipHasher24,
     ids_made: u64,
@@ -32,17 +32,17 @@ pub(in crate::v4) struct Clients {
     protocol: Arc<dyn ClientProtocol>,
 }
 
-struct Record {
+struct ClientIdRecord {
     client: Arc<Client>,
     verifier: Verifier,
     /// The results of the client's last CREATE_SESSION. The record is confirmed once there are
     /// some.
     created: Option<CreateSessionOk>,
     sessions: Vec<Arc<Session>>,
-    made: Instant,
+    exchanged_at: Instant,
 }
 
-impl Record {
+impl ClientIdRecord {
     /// How many sessions count against the client's host. A confirmed client counts for at least
     /// one.
     fn session_count(&self) -> usize {
@@ -53,8 +53,8 @@ impl Record {
         self.created.map_or(1, |last| last.sequence.wrapping_add(1))
     }
 
-    fn exchanged(&self, displaced: Option<Arc<Client>>) -> Exchanged {
-        Exchanged {
+    fn exchanged(&self, displaced: Option<Arc<Client>>) -> ExchangeOutcome {
+        ExchangeOutcome {
             id: self.client.id,
             sequence: self.next_sequence(),
             is_confirmed: self.created.is_some(),
@@ -64,7 +64,7 @@ impl Record {
 }
 
 /// The outcome of an EXCHANGE_ID.
-pub(in crate::v4) struct Exchanged {
+pub(in crate::v4) struct ExchangeOutcome {
     pub(in crate::v4) id: ClientId,
     pub(in crate::v4) sequence: u32,
     pub(in crate::v4) is_confirmed: bool,
@@ -72,7 +72,7 @@ pub(in crate::v4) struct Exchanged {
     pub(in crate::v4) displaced: Option<Arc<Client>>,
 }
 
-impl Clients {
+impl ClientTable {
     pub(super) fn new(
         secret: [u8; 16],
         lease: Duration,
@@ -94,12 +94,12 @@ impl Clients {
     /// EXCHANGE_ID for a new or known client: cases 1 to 5 of §18.35.4.
     pub(in crate::v4) fn exchange(
         &mut self,
-        name: Name,
+        name: ClientName,
         verifier: Verifier,
         host: IpAddr,
         holds_state: impl FnOnce(ClientId) -> bool,
         now: Instant,
-    ) -> Result<Exchanged, Status> {
+    ) -> Result<ExchangeOutcome, Status> {
         let mut displaced = None;
         if let Some(&id) = self.confirmed.get(&name.key()) {
             let record = &self.records[&id];
@@ -116,18 +116,18 @@ impl Clients {
             }
         }
         let earlier = self.unconfirmed.get(&name.key()).copied();
-        if let Some(id) = earlier.or_else(|| self.crowded_out()) {
+        if let Some(id) = earlier.or_else(|| self.oldest_unconfirmed_if_full()) {
             self.remove(id);
         }
         let [id @ .., _, _, _, _, _, _, _, _] = self.new_id();
         let id = ClientId::from_be_bytes(id);
         self.unconfirmed.insert(name.key(), id);
-        let record = Record {
+        let record = ClientIdRecord {
             client: Arc::new(Client::new(id, name, host, self.protocol.clone())),
             verifier,
             created: None,
             sessions: Vec::new(),
-            made: now,
+            exchanged_at: now,
         };
         let exchanged = record.exchanged(displaced);
         self.records.insert(id, record);
@@ -138,9 +138,9 @@ impl Clients {
     /// nothing that a client could update.
     pub(in crate::v4) fn update(
         &self,
-        name: &Name,
+        name: &ClientName,
         verifier: Verifier,
-    ) -> Result<Exchanged, Status> {
+    ) -> Result<ExchangeOutcome, Status> {
         let record = &self.records[self.confirmed.get(&name.key()).ok_or(Status::NOENT)?];
         if record.client.name.principal != name.principal {
             return Err(Status::PERM);
@@ -152,12 +152,12 @@ impl Clients {
     }
 
     /// The oldest unconfirmed record, if there is no room for another.
-    fn crowded_out(&self) -> Option<ClientId> {
+    fn oldest_unconfirmed_if_full(&self) -> Option<ClientId> {
         if self.unconfirmed.len() < UNCONFIRMED_MAX {
             return None;
         }
         let ids = self.unconfirmed.values().copied();
-        ids.min_by_key(|id| self.records[id].made)
+        ids.min_by_key(|id| self.records[id].exchanged_at)
     }
 
     /// CREATE_SESSION. Also returns the client's earlier instance, if this one replaces it.
@@ -167,10 +167,10 @@ impl Clients {
         principal: Option<u32>,
         minor_version: u32,
         now: Instant,
-    ) -> Reply<(CreateSessionOk, Option<Arc<Client>>)> {
-        let is_current = |record: &&Record| match record.created {
+    ) -> OpReply<(CreateSessionOk, Option<Arc<Client>>)> {
+        let is_current = |record: &&ClientIdRecord| match record.created {
             Some(_) => !record.client.lease.has_ended(),
-            None => now.duration_since(record.made) <= self.lease,
+            None => now.duration_since(record.exchanged_at) <= self.lease,
         };
         let record = self.records.get(&request.client).filter(is_current);
         let record = record.ok_or(Status::STALE_CLIENTID)?;
@@ -183,23 +183,23 @@ impl Clients {
             None if client.name.principal != principal => return Err(Status::CLID_INUSE.into()),
             _ => {}
         }
-        let agreed =
-            SessionLimits::agree(minor_version, request.fore, request.back, self.slots_max())?;
+        let negotiated =
+            SessionLimits::negotiate(minor_version, request.fore, request.back, self.slots_max())?;
         let is_first = record.created.is_none();
-        self.check_joining(record)?;
+        self.check_session_limits(record)?;
         let replaced = if is_first {
             self.confirm(&client)
         } else {
             None
         };
         client.lease.renew();
-        let session = Arc::new(Session::new(self.new_id(), client, agreed));
+        let session = Arc::new(Session::new(self.new_id(), client, negotiated));
         let results = CreateSessionOk {
             session: session.id,
             sequence: request.sequence,
             flags: request.flags & CreateSession::CONN_BACK_CHAN,
-            fore: agreed.fore,
-            back: agreed.back,
+            fore: negotiated.fore,
+            back: negotiated.back,
         };
         self.change(request.client, |record| {
             record.created = Some(results);
@@ -211,25 +211,25 @@ impl Clients {
 
     /// Checks that `record` may have another session. If the client has restarted, its earlier
     /// instance does not count against the limits.
-    fn check_joining(&self, record: &Record) -> Reply {
-        let namesake = self.confirmed.get(&record.client.name.key());
-        let earlier_id = namesake.filter(|&&id| id != record.client.id);
+    fn check_session_limits(&self, record: &ClientIdRecord) -> OpReply {
+        let confirmed_id = self.confirmed.get(&record.client.name.key());
+        let earlier_id = confirmed_id.filter(|&&id| id != record.client.id);
         let earlier = earlier_id.map(|id| &self.records[id]);
         let ending = earlier.map_or(&[][..], |earlier| &earlier.sessions);
         limits::CLIENT_SESSIONS.check(record.sessions.len())?;
-        let neighbour = earlier.filter(|earlier| earlier.client.host == record.client.host);
+        let earlier_on_host = earlier.filter(|earlier| earlier.client.host == record.client.host);
         let session_count = self.hosts.get(&record.client.host).copied().unwrap_or(0);
-        let spare = neighbour.map_or(
+        let spare = earlier_on_host.map_or(
             record.session_count() - record.sessions.len(),
-            Record::session_count,
+            ClientIdRecord::session_count,
         );
         limits::HOST_SESSIONS.check(session_count - spare)?;
         limits::SESSIONS.check(self.sessions.len() - ending.len())?;
-        Ok(limits::CLIENTS.check(self.confirmed.len() - usize::from(namesake.is_some()))?)
+        Ok(limits::CLIENTS.check(self.confirmed.len() - usize::from(confirmed_id.is_some()))?)
     }
 
     /// Changes a record, and the count of its host to match.
-    fn change(&mut self, id: ClientId, change: impl FnOnce(&mut Record)) {
+    fn change(&mut self, id: ClientId, change: impl FnOnce(&mut ClientIdRecord)) {
         let Some(record) = self.records.get_mut(&id) else {
             return;
         };
@@ -251,10 +251,10 @@ impl Clients {
     }
 
     fn slots_max(&self) -> u32 {
-        if self.sessions.len() < WIDE_SESSIONS_MAX {
-            WIDE_SLOTS
+        if self.sessions.len() < LARGE_SESSIONS_MAX {
+            LARGE_SESSION_SLOTS
         } else {
-            NARROW_SLOTS
+            SMALL_SESSION_SLOTS
         }
     }
 
@@ -267,9 +267,11 @@ impl Clients {
     }
 
     /// The client's newest session that has a backchannel.
-    pub(super) fn route(&self, id: ClientId) -> Option<Arc<Session>> {
+    pub(super) fn callback_session(&self, id: ClientId) -> Option<Arc<Session>> {
         let mut sessions = self.sessions_of(id).iter();
-        sessions.rfind(|session| session.route().is_some()).cloned()
+        sessions
+            .rfind(|session| session.callback_route().is_some())
+            .cloned()
     }
 
     /// The peer's address on each of the client's open connections.
@@ -337,9 +339,9 @@ impl Clients {
 const UNCONFIRMED_MAX: usize = 1024;
 /// Sessions beyond this many get fewer slots, so that the cached replies of all slots fit in 240
 /// MiB.
-const WIDE_SESSIONS_MAX: usize = 512;
-const WIDE_SLOTS: u32 = 64;
-const NARROW_SLOTS: u32 = 8;
+const LARGE_SESSIONS_MAX: usize = 512;
+const LARGE_SESSION_SLOTS: u32 = 64;
+const SMALL_SESSION_SLOTS: u32 = 8;
 
 #[cfg(test)]
 mod tests;

@@ -7,13 +7,13 @@ const LEASE: Duration = Duration::from_secs(90);
 const SECOND: Duration = Duration::from_secs(1);
 
 struct Fixture {
-    clients: Clients,
+    clients: ClientTable,
     host: u8,
     now: Instant,
 }
 
-fn name(owner: &str, uid: u32) -> Name {
-    Name {
+fn name(owner: &str, uid: u32) -> ClientName {
+    ClientName {
         server: ServerOwner::Main,
         owner: owner.as_bytes().into(),
         principal: Some(uid),
@@ -46,7 +46,7 @@ fn request(client: ClientId, sequence: u32) -> CreateSession<'static> {
 impl Fixture {
     fn new() -> Self {
         Self {
-            clients: Clients::new([7; 16], LEASE, Arc::new(Unreachable)),
+            clients: ClientTable::new([7; 16], LEASE, Arc::new(Unreachable)),
             host: 0,
             now: Instant::now(),
         }
@@ -98,7 +98,7 @@ fn a_restarted_client_replaces_itself_only_once_it_has_a_session() {
 }
 
 #[test]
-fn another_user_gets_a_name_only_when_it_is_idle() {
+fn another_user_takes_over_a_client_name_only_when_it_is_idle() {
     let mut fixture = Fixture::new();
     let session = fixture.join("a");
     assert_eq!(fixture.exchange("a", 1, 1), Err(Status::CLID_INUSE));
@@ -129,7 +129,7 @@ fn an_update_must_match_a_confirmed_record() {
 }
 
 #[test]
-fn create_session_runs_once_for_each_number() {
+fn create_session_runs_once_for_each_sequence_id() {
     let mut fixture = Fixture::new();
     let id = fixture.exchange("a", 0, 1).unwrap();
     assert_eq!(fixture.create(id, 0), Err(Status::SEQ_MISORDERED));
@@ -167,7 +167,7 @@ fn a_running_call_delays_the_end_of_its_session_but_not_a_restart() {
 }
 
 #[test]
-fn the_tables_are_bounded() {
+fn unconfirmed_records_clients_and_sessions_are_bounded() {
     let mut fixture = Fixture::new();
     let oldest = fixture.exchange("oldest", 0, 1).unwrap();
     fixture.now += SECOND;

@@ -9,48 +9,49 @@ use flitfs_fs::{self as fs, ByteRange, Lock, Watch};
 use flitfs_nfs::v3::Handle;
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 
-use super::ranges::Ranges;
-use super::{Conflict, LockEvent, LockOwner, LockRequest, User};
+use super::ranges::LockRanges;
+use super::{LockConflict, LockEvent, LockOwner, LockRequest, LockedFileRef};
 use crate::export::{LockHolder, Object, RequestContext};
 use crate::state::client::ClientId;
 use crate::state::{Client, Result, limits};
 
 /// Exclusive access to the locks of one file.
-pub(in crate::state) struct FileLocks<'a> {
-    /// This must be dropped before `user`, which takes the mutex to see whether any locks are left.
-    table: OwnedMutexGuard<Table>,
-    user: User<'a>,
+pub(in crate::state) struct FileLocksGuard<'a> {
+    /// This must be dropped before `file_ref`, which takes the mutex to see whether any locks are
+    /// left.
+    table: OwnedMutexGuard<FileLocks>,
+    file_ref: LockedFileRef<'a>,
 }
 
 #[derive(Default)]
-pub(super) struct Table {
+pub(super) struct FileLocks {
     /// The locks of each owner. An owner without any is left out.
-    held: BTreeMap<OwnerKey, Held>,
+    held: BTreeMap<OwnerKey, OwnerLocks>,
     /// Reports when a local process opens the file. It lasts while a courtesy client has a lock.
     watch: Option<Watch>,
     /// Holds the locks of all owners in the back end.
     holder: LockHolder,
-    waiters: VecDeque<Waiter>,
+    waiters: VecDeque<LockWaiter>,
 }
 
 type OwnerKey = (ClientId, Arc<[u8]>);
 
-struct Held {
+struct OwnerLocks {
     owner: LockOwner,
-    ranges: Ranges,
+    ranges: LockRanges,
 }
 
 /// An owner that was denied a lock and means to ask again.
-pub(in crate::state) struct Waiter {
+pub(in crate::state) struct LockWaiter {
     pub(in crate::state) owner: LockOwner,
     pub(in crate::state) file: Handle,
     wanted: Lock,
     _permit: OwnedSemaphorePermit,
 }
 
-impl<'a> FileLocks<'a> {
-    pub(super) fn new(table: OwnedMutexGuard<Table>, user: User<'a>) -> Self {
-        Self { table, user }
+impl<'a> FileLocksGuard<'a> {
+    pub(super) fn new(table: OwnedMutexGuard<FileLocks>, file_ref: LockedFileRef<'a>) -> Self {
+        Self { table, file_ref }
     }
 
     pub(in crate::state) fn is_empty(&self) -> bool {
@@ -78,13 +79,13 @@ impl<'a> FileLocks<'a> {
         file: &Object,
         owner: &LockOwner,
         wanted: Lock,
-    ) -> fs::Result<Option<Conflict>> {
+    ) -> fs::Result<Option<LockConflict>> {
         if let Some(conflict) = self.table.conflict(owner, wanted) {
             return Ok(Some(conflict));
         }
         let own = self.has_lock(owner).then_some(&self.table.holder);
         let local = request_context.test_lock(file, own, wanted).await?;
-        Ok(local.map(|lock| Conflict { lock, owner: None }))
+        Ok(local.map(|lock| LockConflict { lock, owner: None }))
     }
 
     /// Takes a lock, or returns what is in the way.
@@ -92,19 +93,19 @@ impl<'a> FileLocks<'a> {
         &mut self,
         owner: &LockOwner,
         request: &LockRequest<'_>,
-    ) -> Result<Option<Conflict>> {
+    ) -> Result<Option<LockConflict>> {
         let wanted = request.wanted;
         let waiters = &mut self.table.waiters;
         waiters.retain(|waiter| waiter.owner != *owner || waiter.wanted != wanted);
         let conflict = match self.table.conflict(owner, wanted) {
             Some(conflict) => Some(conflict),
-            None => self.take(owner, request).await?,
+            None => self.lock_in_back_end(owner, request).await?,
         };
         if let Some(conflict) = &conflict
             && request.waits
         {
-            let file = request.request_context.handle(&self.user.id);
-            self.wait(owner, file, wanted, conflict);
+            let file = request.request_context.handle(&self.file_ref.id);
+            self.add_waiter(owner, file, wanted, conflict);
         }
         Ok(conflict)
     }
@@ -112,10 +113,11 @@ impl<'a> FileLocks<'a> {
     pub(in crate::state) async fn unlock(&mut self, owner: &LockOwner, range: ByteRange) -> Result {
         if let Some(held) = self.table.held.get(&key(owner)) {
             if held.ranges.would_split(range) {
-                self.check_room(owner)?;
+                self.check_limits(owner)?;
             }
             self.table.unlock_unshared(owner, range).await?;
-            self.change(owner, |ranges| ranges.clear(range)).await;
+            self.update_ranges(owner, |ranges| ranges.clear(range))
+                .await;
         }
         Ok(())
     }
@@ -126,7 +128,7 @@ impl<'a> FileLocks<'a> {
             if let Err(error) = self.table.unlock_unshared(owner, WHOLE_FILE).await {
                 tracing::warn!("cannot release a lock, which keeps local processes out: {error}");
             }
-            self.change(owner, |ranges| *ranges = Ranges::default())
+            self.update_ranges(owner, |ranges| *ranges = LockRanges::default())
                 .await;
         }
     }
@@ -155,10 +157,10 @@ impl<'a> FileLocks<'a> {
         if !self.table.has_courtesy_client() {
             return true;
         }
-        self.wake();
+        self.notify_waiters();
         if self.table.watch.is_none() {
-            let file = self.user.id;
-            let on_event = self.user.locks.on_event.clone();
+            let file = self.file_ref.id;
+            let on_event = self.file_ref.locks.on_event.clone();
             let on_open = move || on_event(LockEvent::LocalOpen(file));
             self.table.watch = self.table.holder.watch_opens(on_open).await;
         }
@@ -176,42 +178,48 @@ impl<'a> FileLocks<'a> {
         }
     }
 
-    fn clients(&self, matches: impl Fn(&Held) -> bool) -> Vec<Arc<Client>> {
+    fn clients(&self, matches: impl Fn(&OwnerLocks) -> bool) -> Vec<Arc<Client>> {
         let held = self.table.held.values().filter(|held| matches(held));
         held.map(|held| held.owner.client.clone()).collect()
     }
 
     /// Takes a lock that no client's lock conflicts with. Returns the lock of a local process if
     /// that is in the way.
-    async fn take(
+    async fn lock_in_back_end(
         &mut self,
         owner: &LockOwner,
         request: &LockRequest<'_>,
-    ) -> Result<Option<Conflict>> {
-        self.check_room(owner)?;
+    ) -> Result<Option<LockConflict>> {
+        self.check_limits(owner)?;
         let LockRequest {
             request_context,
             file,
             wanted,
             ..
         } = *request;
-        let Table { held, holder, .. } = &mut *self.table;
+        let FileLocks { held, holder, .. } = &mut *self.table;
         // The iterator is boxed, because otherwise the compiler cannot tell that the future is
         // `Send`.
         let held: Box<dyn Iterator<Item = Lock> + Send> =
             Box::new(held.values().flat_map(|held| held.ranges.iter()));
         let local = request_context.lock(file, holder, wanted, held).await;
         match local {
-            Ok(None) => self.change(owner, |ranges| ranges.set(wanted)).await,
+            Ok(None) => self.update_ranges(owner, |ranges| ranges.set(wanted)).await,
             _ => self.close_if_empty().await,
         }
-        Ok(local?.map(|lock| Conflict { lock, owner: None }))
+        Ok(local?.map(|lock| LockConflict { lock, owner: None }))
     }
 
     /// Arranges for `owner` to be told when to ask again. Beyond the limits on waiters, some are
     /// not told, and fall back on polling.
-    fn wait(&mut self, owner: &LockOwner, file: Handle, wanted: Lock, conflict: &Conflict) {
-        let locks = self.user.locks;
+    fn add_waiter(
+        &mut self,
+        owner: &LockOwner,
+        file: Handle,
+        wanted: Lock,
+        conflict: &LockConflict,
+    ) {
+        let locks = self.file_ref.locks;
         let waiters = &mut self.table.waiters;
         if waiters.len() == FILE_WAITERS_MAX {
             waiters.pop_front();
@@ -219,7 +227,7 @@ impl<'a> FileLocks<'a> {
         let Ok(permit) = locks.waiters.clone().try_acquire_owned() else {
             return;
         };
-        let waiter = Waiter {
+        let waiter = LockWaiter {
             owner: owner.clone(),
             file,
             wanted,
@@ -233,8 +241,8 @@ impl<'a> FileLocks<'a> {
     }
 
     /// Tells the waiters that have nobody in their way but courtesy clients to ask again.
-    fn wake(&mut self) {
-        let Table { held, waiters, .. } = &mut *self.table;
+    fn notify_waiters(&mut self) {
+        let FileLocks { held, waiters, .. } = &mut *self.table;
         for waiter in std::mem::take(waiters) {
             let mut valid = held
                 .values()
@@ -242,35 +250,35 @@ impl<'a> FileLocks<'a> {
             if valid.any(|held| held.blocks(&waiter.owner, waiter.wanted)) {
                 waiters.push_back(waiter);
             } else {
-                self.user
+                self.file_ref
                     .locks
                     .post(LockEvent::NotifyWaiter(waiter, Duration::ZERO));
             }
         }
     }
 
-    fn check_room(&self, owner: &LockOwner) -> Result {
+    fn check_limits(&self, owner: &LockOwner) -> Result {
         limits::CLIENT_RANGES.check(owner.client.locks.ranges.load(Relaxed))?;
-        Ok(limits::RANGES.check(self.user.locks.ranges.load(Relaxed))?)
+        Ok(limits::RANGES.check(self.file_ref.locks.ranges.load(Relaxed))?)
     }
 
     /// Changes the ranges of `owner`, and then updates the counts, the watch, the holder and the
     /// waiters.
-    async fn change(&mut self, owner: &LockOwner, change: impl FnOnce(&mut Ranges)) {
+    async fn update_ranges(&mut self, owner: &LockOwner, change: impl FnOnce(&mut LockRanges)) {
         let client = &owner.client.locks;
-        let file = self.user.id;
+        let file = self.file_ref.id;
         let held = self.table.held.entry(key(owner)).or_insert_with(|| {
             client.add_owner(file);
-            Held {
+            OwnerLocks {
                 owner: owner.clone(),
-                ranges: Ranges::default(),
+                ranges: LockRanges::default(),
             }
         });
         let before = held.ranges.len();
         change(&mut held.ranges);
         let after = held.ranges.len();
         // The addition wraps, so it subtracts if there are fewer ranges than before.
-        for ranges in [&self.user.locks.ranges, &client.ranges] {
+        for ranges in [&self.file_ref.locks.ranges, &client.ranges] {
             ranges.fetch_add(after.wrapping_sub(before), Relaxed);
         }
         if after == 0 {
@@ -280,7 +288,7 @@ impl<'a> FileLocks<'a> {
         self.unwatch_if_needless();
         self.close_if_empty().await;
         // Even a new lock can unblock a waiter, since it may have replaced an exclusive one.
-        self.wake();
+        self.notify_waiters();
     }
 
     async fn close_if_empty(&mut self) {
@@ -290,21 +298,21 @@ impl<'a> FileLocks<'a> {
     }
 }
 
-impl Held {
+impl OwnerLocks {
     fn blocks(&self, owner: &LockOwner, wanted: Lock) -> bool {
         self.owner != *owner && self.ranges.conflict(wanted).is_some()
     }
 }
 
-impl Table {
+impl FileLocks {
     pub(super) fn is_empty(&self) -> bool {
         self.held.is_empty()
     }
 
-    fn conflict(&self, owner: &LockOwner, wanted: Lock) -> Option<Conflict> {
+    fn conflict(&self, owner: &LockOwner, wanted: Lock) -> Option<LockConflict> {
         let mut others = self.held.values().filter(|held| held.owner != *owner);
         others.find_map(|held| {
-            Some(Conflict {
+            Some(LockConflict {
                 lock: held.ranges.conflict(wanted)?,
                 owner: Some(held.owner.clone()),
             })
@@ -329,7 +337,7 @@ impl Table {
     }
 
     fn unshared(&self, owner: &LockOwner, range: ByteRange) -> Vec<Lock> {
-        let mut unshared = Ranges::default();
+        let mut unshared = LockRanges::default();
         for own in self.held[&key(owner)].ranges.within(range) {
             unshared.set(own);
             let others = self.held.values().filter(|held| held.owner != *owner);
