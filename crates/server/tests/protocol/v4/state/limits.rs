@@ -232,8 +232,15 @@ fn an_open_without_a_descriptor_is_put_off_for_a_while_and_then_fails() {
     let (server, _state) = serve_dir_with(with_short_lease(), &dir);
     let peer = own_peer(&server, "a");
     take_all_files(&peer, dir.path(), "a");
-    let refusal = || take_file(&peer, dir.path(), "one more").unwrap_err();
-    let last = eventually(|| Some(refusal()).filter(|&status| status != Status::DELAY));
+    // The server closes cached files once they are idle, so a later open may succeed after all.
+    let mut taken = 0;
+    let last = eventually(|| {
+        let refusal = take_file(&peer, dir.path(), &format!("more{taken}")).err();
+        if refusal.is_none() {
+            taken += 1;
+        }
+        refusal.filter(|&status| status != Status::DELAY)
+    });
     assert_eq!(last, Status::NOSPC);
 }
 
