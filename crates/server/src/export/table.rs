@@ -83,8 +83,9 @@ pub(crate) struct Nested {
 }
 
 impl ExportTable {
-    /// Makes a table of `exports`. The caller must then call [`Self::place`] for each export that
-    /// is [nested](Self::nested).
+    /// Makes a table of `exports`.
+    ///
+    /// Each [nested](Self::nested) export must then be passed to [`Self::place`].
     pub(crate) fn new(
         mut exports: Vec<ServedExport>,
         key: [u8; 16],
