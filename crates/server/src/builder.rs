@@ -13,8 +13,8 @@ use rustix::process;
 
 use crate::admission::AccessControl;
 use crate::export::ExportTable;
-use crate::listen::{Listen, Ports};
-use crate::loader::{DirectoryLoader, ExportsLoader, Publisher, SetLoader};
+use crate::listen::{ListenConfig, Ports};
+use crate::loader::{DirectoryLoader, ExportsLoader, SetLoader, TableInstaller};
 use crate::policy::{Advice, Clients, ManagedGroups, Options, Squash, User};
 use crate::random::random;
 use crate::server::{Loader, Server};
@@ -28,7 +28,7 @@ use crate::{Export, Exports, StartError};
 #[derive(Clone)]
 #[must_use]
 pub struct Builder {
-    listen: Listen,
+    listen: ListenConfig,
     allowed: Vec<IpNet>,
     secure: bool,
     trusts_rdma: bool,
@@ -48,7 +48,7 @@ impl Server {
     /// The default settings.
     pub fn builder() -> Builder {
         Builder {
-            listen: Listen::default(),
+            listen: ListenConfig::default(),
             allowed: Vec::new(),
             secure: false,
             trusts_rdma: false,
@@ -71,7 +71,7 @@ impl Builder {
     pub fn start<F: FileSystem>(&self, fs: Arc<F>) -> Result<Server, StartError> {
         self.check()?;
         let (options, key) = (self.options()?, self.key_or_random()?);
-        let mut loader = SetLoader::new(self.publisher(key)?);
+        let mut loader = SetLoader::new(self.installer(key)?);
         let export = self.export(fs, &options).key(key);
         loader.load(vec![export], Advice::COMMAND_LINE)?;
         let squash_user = options.identities.squash_user();
@@ -90,7 +90,7 @@ impl Builder {
         let (exports, mut listen) = (Vec::from_iter(exports), self.listen_for_exports()?);
         let mut rules = exports.iter().flat_map(|export| &export.rules);
         listen.allows_addresses |= rules.any(|rule| rule.clients != Clients::OwnUsers);
-        let mut loader = SetLoader::new(self.publisher(self.key_or_random()?)?);
+        let mut loader = SetLoader::new(self.installer(self.key_or_random()?)?);
         loader.load(exports, Advice::LIBRARY)?;
         Server::start(Loader::Set(loader), &listen, User::NOBODY)
     }
@@ -112,7 +112,7 @@ impl Builder {
         let (options, key) = (self.options()?, self.key_or_random()?);
         let (squash_user, settings) = (options.identities.squash_user(), self.clone());
         let export = move |fs| settings.export(fs, &options);
-        let mut loader = DirectoryLoader::new(self.publisher(key)?, path, export, Box::new(reopen));
+        let mut loader = DirectoryLoader::new(self.installer(key)?, path, export, Box::new(reopen));
         loader.load(fs, key).map_err(|source| StartError::Export {
             path: path.to_owned(),
             source,
@@ -139,8 +139,8 @@ impl Builder {
             records.map_err(|error| StartError::ClientRecords(io::Error::other(error)))?;
         let mut settings = self.clone().client_records(records);
         settings.lists_exports_to_all.get_or_insert(true);
-        let publisher = settings.publisher(state.key())?;
-        let loader = ExportsLoader::new(publisher, exports, state, !listen.allows_addresses);
+        let installer = settings.installer(state.key())?;
+        let loader = ExportsLoader::new(installer, exports, state, !listen.allows_addresses);
         Server::start(Loader::File(Box::new(loader)), &listen, User::NOBODY)
     }
 
@@ -159,10 +159,10 @@ impl Builder {
         Ok(ExportTable::new(vec![served], key, Advice::COMMAND_LINE)?)
     }
 
-    fn publisher(&self, key: [u8; 16]) -> Result<Publisher, StartError> {
+    fn installer(&self, key: [u8; 16]) -> Result<TableInstaller, StartError> {
         let service = self.serve(ExportTable::empty(Advice::LIBRARY))?;
         let lists_exports_to_all = self.lists_exports_to_all == Some(true);
-        Ok(Publisher::new(service, key, lists_exports_to_all))
+        Ok(TableInstaller::new(service, key, lists_exports_to_all))
     }
 
     fn serve(&self, table: ExportTable) -> Result<Nfs, StartError> {
@@ -212,7 +212,7 @@ impl Builder {
     }
 
     /// Where to listen, for exports that bring their own clients.
-    fn listen_for_exports(&self) -> Result<Listen, StartError> {
+    fn listen_for_exports(&self) -> Result<ListenConfig, StartError> {
         let is_squash_set = self.squash != Squash::Root || self.squash_to.is_some();
         if self.writable || self.secure || is_squash_set || !self.allowed.is_empty() {
             return Err(StartError::TwoPolicies);

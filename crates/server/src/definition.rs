@@ -124,14 +124,14 @@ impl Export {
         for export in exports {
             export.check()?;
             if by_path.insert(export.path(), export).is_some() {
-                return Err(export.failed("another export has the same path"));
+                return Err(export.error("another export has the same path"));
             }
         }
         for inner in exports {
             let above = inner.path().ancestors().skip(1);
             let mut outer = above.filter_map(|path| by_path.get(path));
             if let Some(outer) = outer.find(|outer| !outer.has_real_path || !inner.has_real_path) {
-                return Err(inner.failed(format!(
+                return Err(inner.error(format!(
                     "it lies inside the export {:?}, where clients would not find it; \
                      only exports with real paths can be nested",
                     outer.path()
@@ -145,24 +145,24 @@ impl Export {
         let is_name =
             |it| matches!(it, Component::Normal(name) if Name::new(name.as_bytes()).is_ok());
         if !self.path().is_absolute() {
-            return Err(self.failed("its path is not absolute"));
+            return Err(self.error("its path is not absolute"));
         } else if !self.path().components().skip(1).all(is_name) {
-            return Err(self.failed("its path has \"..\", a NUL byte or a name that is too long"));
+            return Err(self.error("its path has \"..\", a NUL byte or a name that is too long"));
         }
         let serving = User::current().uid;
         for Rule { options, .. } in &self.rules {
             let (identities, squash) = (&options.identities, options.identities.squash_user().uid);
             let creates_as_squash_user = options.writable && identities.squash() == Squash::All;
-            if identities.has_no_id() {
-                return Err(self.failed("4294967295 is no user or group"));
+            if identities.uses_invalid_id() {
+                return Err(self.error("4294967295 is no user or group"));
             } else if creates_as_squash_user && !self.acts_as_caller && squash != serving {
-                return Err(self.failed(StartError::CannotActAs { serving, squash }));
+                return Err(self.error(StartError::CannotActAs { serving, squash }));
             }
         }
         Ok(())
     }
 
-    pub(crate) fn failed(
+    pub(crate) fn error(
         &self,
         cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
     ) -> StartError {
@@ -171,7 +171,7 @@ impl Export {
     }
 
     /// Whether this is `earlier` with at most other clients and options.
-    pub(crate) fn succeeds(&self, earlier: &Self) -> bool {
+    pub(crate) fn is_same_export_as(&self, earlier: &Self) -> bool {
         (self.path(), self.fs_address, self.key)
             == (earlier.path(), earlier.fs_address, earlier.key)
     }

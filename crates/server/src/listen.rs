@@ -13,7 +13,7 @@ use crate::service::Nfs;
 
 /// Where a server is to listen, and with how much memory for its calls.
 #[derive(Clone)]
-pub(crate) struct Listen {
+pub(crate) struct ListenConfig {
     /// Loopback if empty.
     pub(crate) addresses: Vec<IpAddr>,
     /// `None` for whichever can be had, but for Omni-Path.
@@ -28,7 +28,7 @@ pub(crate) struct Listen {
 }
 
 /// Event loops that listen, and where.
-pub(crate) struct Bound {
+pub(crate) struct Listeners {
     pub(crate) rpc: rpc::Server,
     pub(crate) addresses: Vec<IpAddr>,
     pub(crate) ports: Ports,
@@ -50,7 +50,7 @@ pub struct Ports {
     pub opa: Option<u16>,
 }
 
-impl Listen {
+impl ListenConfig {
     pub(crate) fn check(&self) -> Result<(), StartError> {
         let (bytes, bytes_min) = (self.memory, Limits::MEMORY_MIN);
         if bytes < bytes_min {
@@ -66,19 +66,23 @@ impl Listen {
         Ok(())
     }
 
-    pub(crate) fn bind(&self, service: &Arc<Nfs>) -> Result<Bound, StartError> {
+    pub(crate) fn bind(&self, service: &Arc<Nfs>) -> Result<Listeners, StartError> {
         // The port that the kernel chose on the first address may be taken on the next.
         for _ in 1..BIND_ATTEMPTS_MAX {
             match self.bind_once(service) {
-                Err(error) if self.is_bad_luck(&error) => {}
-                Ok(bound) if bound.skipped.iter().any(|error| self.is_bad_luck(error)) => {}
+                Err(error) if self.is_ephemeral_port_clash(&error) => {}
+                Ok(bound)
+                    if bound
+                        .skipped
+                        .iter()
+                        .any(|error| self.is_ephemeral_port_clash(error)) => {}
                 result => return result,
             }
         }
         self.bind_once(service)
     }
 
-    fn bind_once(&self, service: &Arc<Nfs>) -> Result<Bound, StartError> {
+    fn bind_once(&self, service: &Arc<Nfs>) -> Result<Listeners, StartError> {
         let mut limits = Limits::default();
         limits.memory = self.memory;
         let rpc = rpc::Server::with_limits(limits)?;
@@ -105,14 +109,14 @@ impl Listen {
             skipped.extend(
                 errors
                     .into_iter()
-                    .map(|error| blame_device(error, &providers, ports)),
+                    .map(|error| explain_iwarp_conflict(error, &providers, ports)),
             );
             providers.extend(is_served.then_some(provider));
         }
         if self.transports.is_some() && !skipped.is_empty() {
             return Err(skipped.swap_remove(0));
         }
-        Ok(Bound {
+        Ok(Listeners {
             rpc,
             addresses,
             ports,
@@ -208,7 +212,7 @@ impl Listen {
     }
 
     /// Whether `error` is about a port that the caller left to chance.
-    fn is_bad_luck(&self, error: &StartError) -> bool {
+    fn is_ephemeral_port_clash(&self, error: &StartError) -> bool {
         let port = match error {
             StartError::Tcp { .. } => self.tcp_port,
             StartError::Rdma {
@@ -225,7 +229,7 @@ impl Listen {
     }
 }
 
-impl Default for Listen {
+impl Default for ListenConfig {
     fn default() -> Self {
         Self {
             addresses: Vec::new(),
@@ -241,7 +245,7 @@ impl Default for Listen {
 }
 
 /// Names the cause if software iWARP lost its port to our own verbs listener.
-fn blame_device(error: StartError, served: &[Provider], ports: Ports) -> StartError {
+fn explain_iwarp_conflict(error: StartError, served: &[Provider], ports: Ports) -> StartError {
     if let StartError::Rdma {
         provider: Provider::Iwarp,
         ..

@@ -12,8 +12,10 @@ use ipnet::IpNet;
 use parking_lot::Mutex;
 use tracing::warn;
 
-use crate::listen::{Listen, Ports};
-use crate::loader::{DirectoryLoader, ExportsLoader, Monitor, Publisher, SetLoader, Stores};
+use crate::listen::{ListenConfig, Ports};
+use crate::loader::{
+    DirectoryLoader, ExportsLoader, InstanceOpener, MountMonitor, SetLoader, TableInstaller,
+};
 use crate::metrics::Metrics;
 use crate::policy::{Advice, Clients};
 use crate::state::State;
@@ -24,12 +26,12 @@ use crate::{Export, Exports, HealthCheck, Stalls, StartError, User};
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
     // These four are dropped in this order, after which nothing holds a back end.
-    _monitor: Option<Monitor>,
-    running: Running,
+    _mount_monitor: Option<MountMonitor>,
+    event_loops: EventLoops,
     loader: Arc<Mutex<Loader>>,
-    closing: Closing,
+    wait_for_back_ends: WaitForBackEnds,
 
-    pulse: Arc<HealthCheck>,
+    health_check: Arc<HealthCheck>,
     metrics: Option<Arc<Metrics>>,
     addresses: Vec<IpAddr>,
     ports: Ports,
@@ -97,12 +99,12 @@ impl Server {
 
     /// A way to check that its event loops turn.
     pub fn pulse(&self) -> Arc<HealthCheck> {
-        self.pulse.clone()
+        self.health_check.clone()
     }
 
     /// A way to tell which exports are stalled, which outlives the server.
     pub fn stalls(&self) -> Arc<Stalls> {
-        self.closing.0.stalls.clone()
+        self.wait_for_back_ends.0.stalls.clone()
     }
 
     /// Serves `exports` in place of those that it was [started with](crate::Builder::start_with), or
@@ -148,7 +150,7 @@ impl Server {
     /// which calls are left unanswered.
     pub fn shutdown(mut self) {
         let stalls = self.stalls();
-        self.running.stop(|rpc| {
+        self.event_loops.stop(|rpc| {
             rpc.drain();
             stalls.note_unanswered();
         });
@@ -158,38 +160,38 @@ impl Server {
     }
 
     pub(crate) fn rpc(&self) -> &rpc::Server {
-        let rpc = self.running.rpc.as_ref();
+        let rpc = self.event_loops.rpc.as_ref();
         rpc.expect("it runs until it is dropped")
     }
 
     pub(crate) fn start(
         loader: Loader,
-        listen: &Listen,
+        listen: &ListenConfig,
         squash_user: User,
     ) -> Result<Self, StartError> {
         // Declared first, so that a start that fails also waits for the back ends to close.
-        let closing = Closing(loader.publisher().stores.clone());
-        let (service, loader) = (loader.publisher().service.clone(), loader);
+        let wait_for_back_ends = WaitForBackEnds(loader.installer().instance_opener.clone());
+        let (service, loader) = (loader.installer().service.clone(), loader);
         let (bound, metrics) = (listen.bind(&service)?, service.metrics());
         bound.rpc.spawn(service.state().run());
         bound
             .rpc
-            .spawn(closing.0.stalls.clone().run(metrics.clone()));
+            .spawn(wait_for_back_ends.0.stalls.clone().run(metrics.clone()));
         let follows_mounts = !matches!(loader, Loader::Set(_));
         let loader = Arc::new(Mutex::new(loader));
         let followed = loader.clone();
         let refresh = move |have_mounts_changed| followed.lock().refresh(have_mounts_changed);
         Ok(Self {
-            _monitor: follows_mounts
-                .then(|| Monitor::start(refresh))
+            _mount_monitor: follows_mounts
+                .then(|| MountMonitor::start(refresh))
                 .transpose()?,
-            pulse: Arc::new(bound.rpc.pulse()),
-            running: Running {
+            health_check: Arc::new(bound.rpc.pulse()),
+            event_loops: EventLoops {
                 rpc: Some(bound.rpc),
                 state: service.state(),
             },
             loader,
-            closing,
+            wait_for_back_ends,
             metrics,
             addresses: bound.addresses,
             ports: bound.ports,
@@ -202,11 +204,11 @@ impl Server {
 }
 
 impl Loader {
-    fn publisher(&self) -> &Publisher {
+    fn installer(&self) -> &TableInstaller {
         match self {
-            Self::Set(loader) => &loader.publisher,
-            Self::Directory(loader) => &loader.publisher,
-            Self::File(loader) => &loader.publisher,
+            Self::Set(loader) => &loader.installer,
+            Self::Directory(loader) => &loader.installer,
+            Self::File(loader) => &loader.installer,
         }
     }
 
@@ -220,12 +222,12 @@ impl Loader {
 }
 
 /// The event loops, and the state that is to be put in order as they stop.
-struct Running {
+struct EventLoops {
     rpc: Option<rpc::Server>,
     state: Arc<State>,
 }
 
-impl Running {
+impl EventLoops {
     fn stop(&mut self, stop_serving: impl FnOnce(rpc::Server)) {
         if let Some(rpc) = self.rpc.take() {
             self.state.stop(|| stop_serving(rpc));
@@ -233,16 +235,16 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for EventLoops {
     fn drop(&mut self) {
         self.stop(drop);
     }
 }
 
 /// Waits for the back ends to close when it is dropped, so that another server can have their state.
-struct Closing(Stores);
+struct WaitForBackEnds(InstanceOpener);
 
-impl Drop for Closing {
+impl Drop for WaitForBackEnds {
     fn drop(&mut self) {
         let has_stalls = !self.0.stalls.paths().is_empty();
         let wait = if has_stalls {

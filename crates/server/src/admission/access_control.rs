@@ -16,12 +16,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::{Admission, Cause, RETRY_INTERVAL, check_local_user, port_of};
+use super::{Admission, DenialReason, RETRY_INTERVAL, check_local_user, port_of};
 use crate::export::{ExportTable, Port};
-use crate::policy::{Deferred, System};
+use crate::policy::{DryRunResolver, SystemResolver};
 
 pub(crate) struct AccessControl {
-    current: Mutex<Current>,
+    current: Mutex<CurrentTable>,
     replaced: Notify,
     /// Whether RDMA counts as a privileged port.
     trusts_rdma: bool,
@@ -29,7 +29,7 @@ pub(crate) struct AccessControl {
     name_lookups: Workers,
 }
 
-struct Current {
+struct CurrentTable {
     table: Arc<ExportTable>,
     peers: Vec<Weak<PeerAccess>>,
 }
@@ -38,19 +38,19 @@ struct Current {
 pub(crate) struct PeerAccess {
     pub(crate) peer: Peer,
     port: Port,
-    held: Mutex<Option<Held>>,
+    cached: Mutex<Option<CachedAdmission>>,
     /// Held while the peer is judged, so that its calls share one lookup.
-    judging: tokio::sync::Mutex<()>,
+    evaluating: tokio::sync::Mutex<()>,
 }
 
 /// A admission, and until when it holds.
-type Held = (Arc<Admission>, Option<Instant>);
+type CachedAdmission = (Arc<Admission>, Option<Instant>);
 
 impl AccessControl {
     pub(crate) fn new(table: ExportTable, trusts_rdma: bool) -> Self {
         let (table, peers) = (Arc::new(table), Vec::new());
         Self {
-            current: Mutex::new(Current { table, peers }),
+            current: Mutex::new(CurrentTable { table, peers }),
             replaced: Notify::new(),
             trusts_rdma,
             owner_lookups: Workers::new("flitfs-owners", OWNER_THREADS_MAX),
@@ -62,8 +62,8 @@ impl AccessControl {
         let peer_access = Arc::new(PeerAccess {
             peer,
             port: port_of(&peer, self.trusts_rdma),
-            held: Mutex::default(),
-            judging: tokio::sync::Mutex::default(),
+            cached: Mutex::default(),
+            evaluating: tokio::sync::Mutex::default(),
         });
         let peers = &mut self.current.lock().peers;
         if peers.len() == peers.capacity() {
@@ -76,16 +76,16 @@ impl AccessControl {
 
     /// The admission on `peer_access`.
     pub(crate) async fn judge(&self, peer_access: &Arc<PeerAccess>) -> Arc<Admission> {
-        let _judging = peer_access.judging.lock().await;
+        let _evaluating = peer_access.evaluating.lock().await;
         self.renew_if_expired(peer_access).await;
         loop {
-            if let Some((admission, _)) = &*peer_access.held.lock() {
+            if let Some((admission, _)) = &*peer_access.cached.lock() {
                 return admission.clone();
             }
-            let fresh = Arc::new(self.first_admission(self.table(), peer_access).await);
+            let fresh = Arc::new(self.compute_admission(self.table(), peer_access).await);
             let current = self.current.lock();
             if Arc::ptr_eq(&current.table, &fresh.view.table) {
-                *peer_access.held.lock() = Some((fresh.clone(), fresh.expires));
+                *peer_access.cached.lock() = Some((fresh.clone(), fresh.expires));
             }
         }
     }
@@ -119,7 +119,7 @@ impl AccessControl {
         peer_access: &PeerAccess,
         look: impl FnOnce(&ExportTable) -> T,
     ) -> T {
-        if let Some((admission, _)) = &*peer_access.held.lock() {
+        if let Some((admission, _)) = &*peer_access.cached.lock() {
             return look(&admission.view.table);
         }
         look(&self.table())
@@ -130,7 +130,7 @@ impl AccessControl {
         let mut current = self.current.lock();
         let old = std::mem::replace(&mut current.table, Arc::new(table));
         for peer_access in current.peers.iter().filter_map(Weak::upgrade) {
-            *peer_access.held.lock() = None;
+            *peer_access.cached.lock() = None;
         }
         drop((current, old));
         self.replaced.notify_waiters();
@@ -139,14 +139,14 @@ impl AccessControl {
     /// An expired admission may be days old, so calls wait for the new one. If the name services are
     /// slow, it stands until they have answered.
     async fn renew_if_expired(&self, peer_access: &Arc<PeerAccess>) {
-        let held = peer_access.held.lock().clone();
-        let Some((old, _)) = held.filter(|(_, until)| has_passed(*until)) else {
+        let cached = peer_access.cached.lock().clone();
+        let Some((old, _)) = cached.filter(|(_, until)| has_passed(*until)) else {
             return;
         };
         let own = peer_access.clone();
         let renewal = self.name_lookups.run(move || own.renew(&old));
         if timeout(RENEWAL_WAIT, renewal).await.is_err()
-            && let Some((_, until)) = &mut *peer_access.held.lock()
+            && let Some((_, until)) = &mut *peer_access.cached.lock()
             && has_passed(*until)
         {
             *until = None;
@@ -154,17 +154,17 @@ impl AccessControl {
     }
 
     /// Judges with what is known, and looks up only what that turns out to lack.
-    async fn first_admission(
+    async fn compute_admission(
         &self,
         table: Arc<ExportTable>,
         peer_access: &Arc<PeerAccess>,
     ) -> Admission {
         let (peer, port) = (peer_access.peer, peer_access.port);
-        let attempt = |user: Option<Result<(), Cause>>| {
-            let (names, lacks_user) = (Deferred::default(), Cell::new(false));
+        let attempt = |user: Option<Result<(), DenialReason>>| {
+            let (names, lacks_user) = (DryRunResolver::default(), Cell::new(false));
             let check_user = || {
                 lacks_user.set(user.is_none());
-                user.unwrap_or(Err(Cause::UnknownUser))
+                user.unwrap_or(Err(DenialReason::UnknownUser))
             };
             let admission =
                 Admission::new(table.clone(), peer.addr.ip(), port, &names, &check_user);
@@ -194,25 +194,32 @@ impl AccessControl {
 impl PeerAccess {
     /// The admission, unless it is out of date.
     pub(crate) fn admission(&self) -> Option<Arc<Admission>> {
-        let held = self.held.lock();
-        let (admission, until) = held.as_ref()?;
+        let cached = self.cached.lock();
+        let (admission, until) = cached.as_ref()?;
         (!has_passed(*until)).then(|| admission.clone())
     }
 
     /// This waits for the name services.
     fn look_up(&self, table: Arc<ExportTable>) -> Admission {
         let check_user = || check_local_user(&self.peer);
-        Admission::new(table, self.peer.addr.ip(), self.port, &System, &check_user)
+        Admission::new(
+            table,
+            self.peer.addr.ip(),
+            self.port,
+            &SystemResolver,
+            &check_user,
+        )
     }
 
     /// Replaces `old` with what the name services say now, unless a reload has done away with it.
     fn renew(&self, old: &Arc<Admission>) {
         let fresh = self.look_up(old.view.table.clone());
-        let mut held = self.held.lock();
-        let Some((admission, until)) = held.as_mut().filter(|(it, _)| Arc::ptr_eq(it, old)) else {
+        let mut cached = self.cached.lock();
+        let Some((admission, until)) = cached.as_mut().filter(|(it, _)| Arc::ptr_eq(it, old))
+        else {
             return;
         };
-        if fresh.is_unsure && !old.is_unsure {
+        if fresh.has_failed_lookup && !old.has_failed_lookup {
             // A name service that is down takes nothing from a client that is at work.
             *until = Some(Instant::now() + RETRY_INTERVAL);
         } else {
@@ -236,7 +243,7 @@ mod tests {
     use crate::policy::tests::rule;
 
     #[tokio::test]
-    async fn an_expired_verdict_admits_no_further_call() {
+    async fn an_expired_admission_admits_no_further_call() {
         let [member, former] = ["192.0.2.1:5000", "192.0.2.2:5000"].map(addr);
         let access_control = access_control(vec![export("/a", rule(member.ip().into(), true))]);
         let admitted = access_control
@@ -244,7 +251,7 @@ mod tests {
             .await;
         assert!(admitted.denial.is_none());
         let peer_access = access_control.issue(roce(former));
-        *peer_access.held.lock() = Some((admitted, Some(Instant::now())));
+        *peer_access.cached.lock() = Some((admitted, Some(Instant::now())));
         assert!(access_control.judge(&peer_access).await.denial.is_some());
     }
 }

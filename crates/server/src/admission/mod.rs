@@ -19,7 +19,7 @@ use flitfs_rpc::server::Peer;
 pub(crate) use self::access_control::{AccessControl, PeerAccess};
 pub(crate) use self::rejection::{Rejection, Rejections};
 use crate::export::{ExportTable, ExportView, Port};
-use crate::policy::{Advice, Host, Resolver, User};
+use crate::policy::{Advice, HostMatcher, Resolver, User};
 
 /// What a peer is given.
 pub(crate) struct Admission {
@@ -29,19 +29,19 @@ pub(crate) struct Admission {
     /// When to ask the name services again, if they had a say.
     expires: Option<Instant>,
     /// Whether one of them gave no answer.
-    is_unsure: bool,
+    has_failed_lookup: bool,
 }
 
 /// Why a peer is refused. It is shown with the cure.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Denial {
-    cause: Cause,
+    reason: DenialReason,
     address: IpAddr,
     advice: &'static Advice,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Cause {
+enum DenialReason {
     Unlisted,
     LocalUser(u32),
     UnknownUser,
@@ -54,38 +54,38 @@ enum Cause {
 impl Denial {
     /// Whether the host is allowed, and only its use of RDMA is not.
     pub(crate) fn is_for_rdma(self) -> bool {
-        self.cause == Cause::RdmaToSecure
+        self.reason == DenialReason::RdmaToSecure
     }
 }
 
 impl Display for Denial {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let (address, advice) = (self.address.to_string(), self.advice);
-        match self.cause {
-            Cause::Unlisted => f.write_str(&advice.unlisted_host.replace("{}", &address)),
-            Cause::LocalUser(uid) => write!(
+        match self.reason {
+            DenialReason::Unlisted => f.write_str(&advice.unlisted_host.replace("{}", &address)),
+            DenialReason::LocalUser(uid) => write!(
                 f,
                 "local user {uid} is neither root nor the serving user; {} {address}",
                 advice.local_user
             ),
-            Cause::UnknownUser => write!(
+            DenialReason::UnknownUser => write!(
                 f,
                 "the kernel does not say which local user is calling; {} {address}",
                 advice.local_user
             ),
-            Cause::LeftOut => {
+            DenialReason::LeftOut => {
                 f.write_str("all that is meant for that host is left out; the log says why")
             }
-            Cause::Unresolved => f.write_str(
+            DenialReason::Unresolved => f.write_str(
                 "the name or a netgroup of that host cannot be looked up, \
                  and its exports depend on it",
             ),
-            Cause::UnprivilegedPort(port) => write!(
+            DenialReason::UnprivilegedPort(port) => write!(
                 f,
                 "source port {port} is not privileged; {}",
                 advice.unprivileged_port
             ),
-            Cause::RdmaToSecure => f.write_str(advice.rdma_to_secure),
+            DenialReason::RdmaToSecure => f.write_str(advice.rdma_to_secure),
         }
     }
 }
@@ -98,44 +98,48 @@ impl Admission {
         address: IpAddr,
         port: Port,
         resolver: &dyn Resolver,
-        check_user: &dyn Fn() -> Result<(), Cause>,
+        check_user: &dyn Fn() -> Result<(), DenialReason>,
     ) -> Self {
         let (advice, user) = (table.advice, Cell::new(None));
         let is_own_user = || {
             user.set(user.get().or_else(|| Some(check_user())));
             user.get() == Some(Ok(()))
         };
-        let mut host = Host::new(address, resolver, &is_own_user);
-        let choices = Vec::from_iter(table.exports.iter().map(|it| host.choose(&it.rules)));
+        let mut host = HostMatcher::new(address, resolver, &is_own_user);
+        let choices = Vec::from_iter(table.exports.iter().map(|it| host.match_rules(&it.rules)));
         let mut excluded = Vec::from_iter(0..table.exclusions.len());
         excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
         let view = ExportView::new(table, address, port, &choices, excluded);
-        let cause = match (view.is_empty(), port) {
+        let reason = match (view.is_empty(), port) {
             // A client that has it mounted must be told to try again, and not that it is refused.
             (true, _) if view.awaits_export() => None,
-            (true, _) if host.is_unsure() => Some(Cause::Unresolved),
-            (true, _) if view.has_exclusions() => Some(Cause::LeftOut),
-            (true, _) => Some(user.get().and_then(Result::err).unwrap_or(Cause::Unlisted)),
+            (true, _) if host.has_failed_lookup() => Some(DenialReason::Unresolved),
+            (true, _) if view.has_exclusions() => Some(DenialReason::LeftOut),
+            (true, _) => Some(
+                user.get()
+                    .and_then(Result::err)
+                    .unwrap_or(DenialReason::Unlisted),
+            ),
             (false, Port::Unprivileged(port)) if view.lacks_privilege() => {
-                Some(Cause::UnprivilegedPort(port))
+                Some(DenialReason::UnprivilegedPort(port))
             }
-            (false, Port::Rdma) if view.lacks_privilege() => Some(Cause::RdmaToSecure),
+            (false, Port::Rdma) if view.lacks_privilege() => Some(DenialReason::RdmaToSecure),
             (false, _) => None,
         };
-        let lifetime = if host.is_unsure() {
+        let lifetime = if host.has_failed_lookup() {
             RETRY_INTERVAL
         } else {
             NAME_LIFETIME
         };
         Self {
             view,
-            denial: cause.map(|cause| Denial {
-                cause,
+            denial: reason.map(|reason| Denial {
+                reason,
                 address,
                 advice,
             }),
             expires: host.was_looked_up().then(|| Instant::now() + lifetime),
-            is_unsure: host.is_unsure(),
+            has_failed_lookup: host.has_failed_lookup(),
         }
     }
 }
@@ -148,14 +152,14 @@ fn port_of(peer: &Peer, trusts_rdma: bool) -> Port {
     }
 }
 
-fn check_local_user(peer: &Peer) -> Result<(), Cause> {
+fn check_local_user(peer: &Peer) -> Result<(), DenialReason> {
     let serving = User::current().uid;
     if !socket_owner::is_local(peer.addr) {
-        return Err(Cause::Unlisted);
+        return Err(DenialReason::Unlisted);
     }
-    let owners = socket_owner::find(peer.origin).ok_or(Cause::UnknownUser)?;
+    let owners = socket_owner::find(peer.origin).ok_or(DenialReason::UnknownUser)?;
     match owners.into_iter().find(|&uid| uid != 0 && uid != serving) {
-        Some(uid) => Err(Cause::LocalUser(uid)),
+        Some(uid) => Err(DenialReason::LocalUser(uid)),
         None => Ok(()),
     }
 }

@@ -20,15 +20,15 @@ pub(crate) struct Rejection {
 
 impl Rejections {
     pub(crate) fn add(&self) -> Rejection {
-        let mut places = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        places.retain(|place| place.strong_count() > 0);
-        if places.len() == REJECTIONS_MAX
-            && let Some(oldest) = places.pop_front().and_then(|place| place.upgrade())
+        let mut slots = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        slots.retain(|slot| slot.strong_count() > 0);
+        if slots.len() == REJECTIONS_MAX
+            && let Some(oldest) = slots.pop_front().and_then(|slot| slot.upgrade())
         {
             oldest.notify_one();
         }
         let displaced = Arc::default();
-        places.push_back(Arc::downgrade(&displaced));
+        slots.push_back(Arc::downgrade(&displaced));
         Rejection { displaced }
     }
 }
@@ -51,7 +51,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_place_lasts_until_it_is_needed_or_its_time_is_up() {
+    async fn a_rejection_lasts_until_it_is_displaced_or_times_out() {
         let (rejections, began) = (Rejections::default(), Instant::now());
         let [first, second] = [rejections.add(), rejections.add()];
         (0..100).for_each(|_| drop(rejections.add()));

@@ -6,8 +6,8 @@ use futures_util::FutureExt;
 
 use super::*;
 use crate::fs::MemoryFs;
-use crate::policy::tests::{Lab, TIMES_OUT, lab_hosts, rule};
-use crate::policy::{Clients, Rule, System};
+use crate::policy::tests::{FakeResolver, TIMES_OUT, rule, wildcard_rule};
+use crate::policy::{Clients, Rule, SystemResolver};
 use crate::{Builder, Export, IpNet, Server};
 
 fn tcp(local: SocketAddr, peer: SocketAddr) -> Peer {
@@ -39,18 +39,18 @@ pub(super) fn addr(text: &str) -> SocketAddr {
     text.parse().unwrap()
 }
 
-struct Setup(Arc<ExportTable>);
+struct TestExports(Arc<ExportTable>);
 
-impl Setup {
+impl TestExports {
     fn new(builder: Builder) -> Self {
         Self(Arc::new(builder.table(Arc::new(MemoryFs::new())).unwrap()))
     }
 
-    fn check(&self, peer: &Peer) -> Result<(), Cause> {
+    fn check(&self, peer: &Peer) -> Result<(), DenialReason> {
         let (address, port) = (peer.addr.ip(), port_of(peer, false));
         let check_user = || check_local_user(peer);
-        let admission = Admission::new(self.0.clone(), address, port, &System, &check_user);
-        admission.denial.map_or(Ok(()), |denial| Err(denial.cause))
+        let admission = Admission::new(self.0.clone(), address, port, &SystemResolver, &check_user);
+        admission.denial.map_or(Ok(()), |denial| Err(denial.reason))
     }
 }
 
@@ -59,9 +59,9 @@ pub(super) fn export(path: &str, rule: Rule) -> crate::export::ServedExport {
     export.served_from(Arc::new(export.open(None, None).unwrap()))
 }
 
-fn allowing(network: &str, secure: bool) -> Setup {
+fn allowing(network: &str, secure: bool) -> TestExports {
     let network: IpNet = network.parse().unwrap();
-    Setup::new(Server::builder().allow(network).secure(secure))
+    TestExports::new(Server::builder().allow(network).secure(secure))
 }
 
 #[test]
@@ -69,7 +69,10 @@ fn only_allowed_networks_get_in() {
     let admission = allowing("198.51.100.0/25", false);
     assert_eq!(admission.check(&roce(addr("198.51.100.127:5000"))), Ok(()));
     let outsider = addr("198.51.100.128:5000");
-    assert_eq!(admission.check(&roce(outsider)), Err(Cause::Unlisted));
+    assert_eq!(
+        admission.check(&roce(outsider)),
+        Err(DenialReason::Unlisted)
+    );
 }
 
 #[test]
@@ -77,11 +80,11 @@ fn a_lookup_that_fails_does_not_open_a_directory_by_way_of_an_outer_export() {
     let is_kept_out = |host: u8, outer_writable, inner_writable| {
         let exports = vec![
             export("/a", rule(Clients::Anyone, outer_writable)),
-            export("/a/in", lab_hosts(inner_writable)),
+            export("/a/in", wildcard_rule(inner_writable)),
         ];
         let table = Arc::new(ExportTable::new(exports, [0; 16], Advice::LIBRARY).unwrap());
-        let (address, lab) = ([192, 0, 2, host].into(), Lab::default());
-        let admission = Admission::new(table, address, Port::Privileged, &lab, &|| Ok(()));
+        let (address, resolver) = ([192, 0, 2, host].into(), FakeResolver::default());
+        let admission = Admission::new(table, address, Port::Privileged, &resolver, &|| Ok(()));
         admission.view.has_exclusions()
     };
     assert!(is_kept_out(TIMES_OUT, true, false));
@@ -94,39 +97,42 @@ fn secure_demands_a_privileged_port_which_rdma_never_has() {
     let admission = allowing("127.0.0.1/32", true);
     let from = |peer| admission.check(&tcp(addr("127.0.0.1:2049"), addr(peer)));
     assert_eq!(from("127.0.0.1:1023"), Ok(()));
-    assert_eq!(from("127.0.0.1:1024"), Err(Cause::UnprivilegedPort(1024)));
+    assert_eq!(
+        from("127.0.0.1:1024"),
+        Err(DenialReason::UnprivilegedPort(1024))
+    );
     let over_rdma = admission.check(&roce(addr("127.0.0.1:1023")));
-    assert_eq!(over_rdma, Err(Cause::RdmaToSecure));
+    assert_eq!(over_rdma, Err(DenialReason::RdmaToSecure));
 }
 
 #[test]
 fn our_own_tcp_socket_gets_in_until_it_is_closed() {
-    let admission = Setup::new(Server::builder());
+    let admission = TestExports::new(Server::builder());
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let (accepted, from) = listener.accept().unwrap();
     let peer = tcp(accepted.local_addr().unwrap(), from);
     assert_eq!(admission.check(&peer), Ok(()));
     drop(client);
-    assert_eq!(admission.check(&peer), Err(Cause::UnknownUser));
+    assert_eq!(admission.check(&peer), Err(DenialReason::UnknownUser));
 }
 
 #[test]
 fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() {
-    let admission = Setup::new(Server::builder());
+    let admission = TestExports::new(Server::builder());
     let sockets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
     let [asks, hears] = sockets.each_ref().map(|it| it.local_addr().unwrap());
     let check = |peer, answered| admission.check(&roce_answered_at(peer, answered));
     assert_eq!(check(asks, hears), Ok(()));
     // While we have the port at one address, no other test's socket has it at all of them.
     let closed = SocketAddr::from(([127, 0, 0, 78], hears.port()));
-    assert_eq!(check(asks, closed), Err(Cause::UnknownUser));
-    assert_eq!(check(closed, hears), Err(Cause::UnknownUser));
+    assert_eq!(check(asks, closed), Err(DenialReason::UnknownUser));
+    assert_eq!(check(closed, hears), Err(DenialReason::UnknownUser));
 }
 
 #[test]
 fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
-    let admission = Setup::new(Server::builder());
+    let admission = TestExports::new(Server::builder());
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
     let port = socket.local_addr().unwrap().port();
     assert_eq!(
@@ -134,7 +140,7 @@ fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
         Ok(())
     );
     let remote = SocketAddr::from(([198, 51, 100, 1], port));
-    assert_eq!(admission.check(&roce(remote)), Err(Cause::Unlisted));
+    assert_eq!(admission.check(&roce(remote)), Err(DenialReason::Unlisted));
 }
 
 pub(super) fn access_control(exports: Vec<crate::export::ServedExport>) -> AccessControl {
@@ -145,12 +151,12 @@ pub(super) fn access_control(exports: Vec<crate::export::ServedExport>) -> Acces
 }
 
 #[test]
-fn a_verdict_that_addresses_settle_is_made_at_once() {
+fn an_admission_that_needs_no_lookup_is_ready_at_once() {
     let peer = roce(addr("192.0.2.1:5000"));
     let mut export = export("/a", rule(peer.addr.ip().into(), true));
     export
         .rules
-        .extend([lab_hosts(true), rule(Clients::OwnUsers, true)]);
+        .extend([wildcard_rule(true), rule(Clients::OwnUsers, true)]);
     let access_control = access_control(vec![export]);
     let admission = access_control
         .judge(&access_control.issue(peer))

@@ -8,20 +8,20 @@ use crate::policy::{Clients, Resolver};
 
 /// Whom a client's name stands for.
 #[derive(Clone, Debug)]
-pub(super) struct Hosts {
+pub(super) struct ClientHosts {
     pub(super) clients: Clients,
     /// Whether it is a host or a netgroup that cannot be looked up.
     pub(super) is_unresolved: bool,
 }
 
-pub(super) fn look_up(name: &str, resolver: &dyn Resolver) -> Result<Hosts, String> {
+pub(super) fn look_up(name: &str, resolver: &dyn Resolver) -> Result<ClientHosts, String> {
     let clients = parse(name, resolver)?;
     let is_unresolved = match &clients {
         Clients::Host(addresses) => addresses.is_empty(),
         Clients::Netgroup(group) => resolver.netgroup(group).is_err(),
         _ => false,
     };
-    Ok(Hosts {
+    Ok(ClientHosts {
         clients,
         is_unresolved,
     })

@@ -8,37 +8,37 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::client::Hosts;
-use super::directory::{Location, is_directory};
+use super::client::ClientHosts;
 use super::lexer::Word;
-use super::options::Draft;
-use super::{Place, Remark, client};
+use super::options::ParsedOptions;
+use super::paths::{EntryPath, is_directory};
+use super::{Diagnostic, SourceLine, client};
 use crate::policy::{Clients, Options, Resolver};
 
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
-    pub(super) place: Place,
-    pub(super) location: Location,
-    pub(super) clients: Vec<Client>,
+pub(super) struct ExportEntry {
+    pub(super) source: SourceLine,
+    pub(super) location: EntryPath,
+    pub(super) clients: Vec<ClientSpec>,
     /// Whether any of it does not parse.
     pub(super) is_malformed: bool,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Client {
+pub(super) struct ClientSpec {
     pub(super) name: String,
-    pub(super) place: Place,
+    pub(super) source: SourceLine,
     /// `None` if the name makes no sense.
-    pub(super) hosts: Option<Hosts>,
+    pub(super) hosts: Option<ClientHosts>,
     /// `None` if they do not parse, or cannot be honoured.
     pub(super) options: Option<Options>,
     /// What must be a mount point for the client to be served.
-    pub(super) mount_point: Option<Location>,
+    pub(super) mount_point: Option<EntryPath>,
     /// Whether it has `fsid=0`, even among options that are wrong.
     pub(super) is_root: bool,
 }
 
-impl Client {
+impl ClientSpec {
     pub(super) fn known_hosts(&self) -> Option<&Clients> {
         let hosts = self.hosts.as_ref().filter(|it| !it.is_unresolved)?;
         Some(&hosts.clients)
@@ -59,40 +59,40 @@ impl Client {
     }
 }
 
-pub(super) struct Parser<'a> {
+pub(super) struct EntryParser<'a> {
     resolver: &'a dyn Resolver,
     /// Each name is looked up once.
-    hosts: HashMap<String, Result<Hosts, String>>,
+    hosts: HashMap<String, Result<ClientHosts, String>>,
     /// So is each path.
-    locations: HashMap<PathBuf, Location>,
-    pub(super) warnings: Vec<Remark>,
-    pub(super) errors: Vec<Remark>,
+    locations: HashMap<PathBuf, EntryPath>,
+    pub(super) warnings: Vec<Diagnostic>,
+    pub(super) errors: Vec<Diagnostic>,
 }
 
 /// The options that the rest of an entry starts from.
 #[derive(Clone)]
-struct Defaults {
+struct PendingOptions {
     /// `None` after a mistake.
-    draft: Option<Draft>,
+    parsed: Option<ParsedOptions>,
     is_root: bool,
 }
 
-impl Defaults {
+impl PendingOptions {
     const NFSD: Self = Self {
-        draft: Some(Draft::DEFAULT),
+        parsed: Some(ParsedOptions::DEFAULT),
         is_root: false,
     };
 
     /// The same for a client whose own options cannot be made out.
-    fn broken(&self) -> Self {
+    fn invalidated(&self) -> Self {
         Self {
-            draft: None,
+            parsed: None,
             is_root: self.is_root,
         }
     }
 }
 
-impl<'a> Parser<'a> {
+impl<'a> EntryParser<'a> {
     pub(super) fn new(resolver: &'a dyn Resolver) -> Self {
         Self {
             resolver,
@@ -104,22 +104,24 @@ impl<'a> Parser<'a> {
     }
 
     /// Takes the words of each logical line of `file`.
-    pub(super) fn parse(&mut self, file: &Place, lines: &[Vec<Word>]) -> Vec<Entry> {
-        let lines = Vec::from_iter(lines.iter().flat_map(|words| self.cut(words)));
-        let paths = lines.iter().filter(|(_, start)| *start != Start::Client);
+    pub(super) fn parse(&mut self, file: &SourceLine, lines: &[Vec<Word>]) -> Vec<ExportEntry> {
+        let lines = Vec::from_iter(lines.iter().flat_map(|words| self.split_at_paths(words)));
+        let paths = lines
+            .iter()
+            .filter(|(_, start)| *start != SegmentStart::Client);
         let paths = paths.map(|(words, _)| path_in(&words[0]));
-        self.locations.extend(Location::resolve_all(paths));
-        let (mut entries, mut defaults) = (Vec::<Entry>::new(), Defaults::NFSD);
+        self.locations.extend(EntryPath::resolve_all(paths));
+        let (mut entries, mut defaults) = (Vec::<ExportEntry>::new(), PendingOptions::NFSD);
         for (position, &(words, start)) in lines.iter().enumerate() {
-            let place = file.at(words[0].line);
+            let source = file.at(words[0].line);
             let mistake = match words.iter().find(|word| word.is_unclosed) {
-                Some(word) => Some(file.at(word.line).remark("a quote is not closed")),
-                None => start.mistake(&words[0]).map(|why| place.remark(why)),
+                Some(word) => Some(file.at(word.line).diagnostic("a quote is not closed")),
+                None => start.mistake(&words[0]).map(|why| source.diagnostic(why)),
             };
             let is_malformed = mistake.is_some();
             self.errors.extend(mistake);
-            if let Some(entry) = entries.last_mut().filter(|_| start == Start::Client) {
-                (entry.is_malformed, defaults) = (true, defaults.broken());
+            if let Some(entry) = entries.last_mut().filter(|_| start == SegmentStart::Client) {
+                (entry.is_malformed, defaults) = (true, defaults.invalidated());
                 if let Some(last) = entry.clients.last_mut()
                     && words[0].bytes.starts_with(b"(")
                 {
@@ -129,10 +131,10 @@ impl<'a> Parser<'a> {
                 self.add_clients(entry, words, &mut defaults);
                 continue;
             }
-            defaults = Defaults::NFSD;
-            defaults.draft.take_if(|_| is_malformed);
-            let mut entry = Entry {
-                place: place.clone(),
+            defaults = PendingOptions::NFSD;
+            defaults.parsed.take_if(|_| is_malformed);
+            let mut entry = ExportEntry {
+                source: source.clone(),
                 location: self.locate(path_in(&words[0])),
                 clients: Vec::new(),
                 is_malformed,
@@ -142,14 +144,14 @@ impl<'a> Parser<'a> {
             self.add_clients(&mut entry, clients, &mut defaults);
             if clients.last().is_none_or(|it| it.bytes.starts_with(b"-")) {
                 match lines.get(position + 1).map(|&(_, start)| start) {
-                    None | Some(Start::Path) => {
-                        self.add_client(&mut entry, "", defaults.clone(), place);
+                    None | Some(SegmentStart::Path) => {
+                        self.add_client(&mut entry, "", defaults.clone(), source);
                     }
-                    Some(Start::Client) => {}
+                    Some(SegmentStart::Client) => {}
                     // What follows may have been meant as its clients.
-                    Some(Start::JoinedPath | Start::RelativePath) => {
+                    Some(SegmentStart::JoinedPath | SegmentStart::RelativePath) => {
                         entry.is_malformed = true;
-                        self.add_client(&mut entry, "", defaults.broken(), place);
+                        self.add_client(&mut entry, "", defaults.invalidated(), source);
                     }
                 }
             }
@@ -159,41 +161,49 @@ impl<'a> Parser<'a> {
     }
 
     /// Cuts a logical line before each further path, or its clients would get the first one.
-    fn cut<'w>(&self, words: &'w [Word]) -> impl Iterator<Item = (&'w [Word], Start)> + use<'w> {
+    fn split_at_paths<'w>(
+        &self,
+        words: &'w [Word],
+    ) -> impl Iterator<Item = (&'w [Word], SegmentStart)> + use<'w> {
         let starts = [self.start(words)].into_iter();
-        let starts = starts.chain(std::iter::repeat(Start::JoinedPath));
+        let starts = starts.chain(std::iter::repeat(SegmentStart::JoinedPath));
         words.chunk_by(|_, next| !is_path(next)).zip(starts)
     }
 
-    fn start(&self, words: &[Word]) -> Start {
+    fn start(&self, words: &[Word]) -> SegmentStart {
         let (word, text) = (&words[0], String::from_utf8_lossy(&words[0].bytes));
         let has_options = |word: &Word| word.bytes.iter().skip(1).any(|&it| it == b'(');
         let could_go_on = word.is_indented || !text.contains('/') && words.iter().any(has_options);
         if text.starts_with('/') {
-            Start::Path
+            SegmentStart::Path
         } else if text.contains(['(', ')'])
             || text.starts_with('-')
             || could_go_on && !is_directory(&path_in(word))
             || client::look_up(&text, self.resolver).is_ok_and(|it| !it.is_unresolved)
         {
-            Start::Client
+            SegmentStart::Client
         } else {
-            Start::RelativePath
+            SegmentStart::RelativePath
         }
     }
 
     /// Default options and clients, in any order.
-    fn add_clients(&mut self, entry: &mut Entry, mut words: &[Word], defaults: &mut Defaults) {
+    fn add_clients(
+        &mut self,
+        entry: &mut ExportEntry,
+        mut words: &[Word],
+        defaults: &mut PendingOptions,
+    ) {
         while let [word, rest @ ..] = words {
-            let place = entry.place.at(word.line);
+            let source = entry.source.at(word.line);
             let mut text = String::from_utf8_lossy(&word.bytes).into_owned();
             words = rest;
             if word.is_unclosed {
                 // The quote may have taken in any clients.
-                entry.clients.push(Client {
+                entry.clients.push(ClientSpec {
                     is_root: defaults.is_root || has_root_fsid(&text),
                     name: text,
-                    place,
+                    source,
                     hosts: None,
                     options: None,
                     mount_point: None,
@@ -201,19 +211,19 @@ impl<'a> Parser<'a> {
                 continue;
             }
             if let Some(list) = text.strip_prefix('-') {
-                self.apply(entry, defaults, list, &place);
-                self.add_joined_clients(entry, list, defaults, &place);
+                self.apply(entry, defaults, list, &source);
+                self.add_joined_clients(entry, list, defaults, &source);
                 continue;
             }
             if text.starts_with('/') {
                 // It could be a path after all, whose clients follow.
-                self.add_client(entry, &text, defaults.clone(), place);
-                *defaults = defaults.broken();
+                self.add_client(entry, &text, defaults.clone(), source);
+                *defaults = defaults.invalidated();
                 continue;
             }
             let mut own = defaults.clone();
             let stray;
-            (stray, words) = words.split_at(stray_options(&text, words));
+            (stray, words) = words.split_at(count_stray_options(&text, words));
             if !stray.is_empty() {
                 let stray = stray.iter().map(|it| String::from_utf8_lossy(&it.bytes));
                 let stray = Vec::from_iter(stray).join(" ");
@@ -221,20 +231,26 @@ impl<'a> Parser<'a> {
                     "{stray:?} is cut off from {text:?}; a list of options has no spaces, \
                      and is in parentheses"
                 );
-                self.reject(entry, &place, why);
-                own = own.broken();
+                self.reject(entry, &source, why);
+                own = own.invalidated();
                 own.is_root |= has_root_fsid(&stray);
             }
-            self.add_client(entry, &text, own, place.clone());
+            self.add_client(entry, &text, own, source.clone());
             if let Some(open) = text.find('(') {
-                self.add_joined_clients(entry, &text.split_off(open + 1), defaults, &place);
+                self.add_joined_clients(entry, &text.split_off(open + 1), defaults, &source);
             }
         }
     }
 
     /// Leaves out the clients that a list of options has taken in for want of a space, as in
     /// `node1(ro),node2(ro)`.
-    fn add_joined_clients(&mut self, entry: &mut Entry, list: &str, own: &Defaults, at: &Place) {
+    fn add_joined_clients(
+        &mut self,
+        entry: &mut ExportEntry,
+        list: &str,
+        own: &PendingOptions,
+        at: &SourceLine,
+    ) {
         // A list that parses may have parentheses in the path of a mount point.
         if !entry.is_malformed {
             return;
@@ -245,54 +261,60 @@ impl<'a> Parser<'a> {
             let after_list = piece.split_once(')').map(|(_, names)| names);
             let names = after_list.or(piece.rsplit(',').next()).unwrap_or(piece);
             for name in names.split([',', ';', ')']).filter(|it| !it.is_empty()) {
-                self.add_client(entry, name, own.broken(), at.clone());
+                self.add_client(entry, name, own.invalidated(), at.clone());
             }
         }
     }
 
     /// `NAME` or `NAME(OPTIONS)`.
-    fn add_client(&mut self, entry: &mut Entry, text: &str, mut own: Defaults, place: Place) {
+    fn add_client(
+        &mut self,
+        entry: &mut ExportEntry,
+        text: &str,
+        mut own: PendingOptions,
+        source: SourceLine,
+    ) {
         let (name, list) = text.split_once('(').unwrap_or((text, ")"));
-        if (!list.ends_with(')') || name.contains(')')) && own.draft.take().is_some() {
+        if (!list.ends_with(')') || name.contains(')')) && own.parsed.take().is_some() {
             let why = format!("{text:?} is not of the form NAME or NAME(OPTIONS)");
-            self.reject(entry, &place, why);
+            self.reject(entry, &source, why);
         }
         self.apply(
             entry,
             &mut own,
             list.strip_suffix(')').unwrap_or(list),
-            &place,
+            &source,
         );
         let path = entry.location.written.clone();
-        if name.is_empty() && own.draft.is_some() {
-            self.warnings.push(place.remark(match text {
+        if name.is_empty() && own.parsed.is_some() {
+            self.warnings.push(source.diagnostic(match text {
                 "" => format!("no client is named, so {path:?} is exported to every host"),
                 _ => format!("no client comes right before {text:?}, so it is for every host"),
             }));
         }
         let name = if name.is_empty() { "*" } else { name };
         let hosts = self.look_up(name);
-        let mut client = Client {
+        let mut client = ClientSpec {
             name: name.to_owned(),
-            place,
+            source,
             hosts: hosts.clone().ok(),
             options: None,
             mount_point: None,
             is_root: own.is_root,
         };
-        if let Some(draft) = own.draft {
-            match (draft.finish(), hosts) {
-                (Err(why), _) => self.errors.push(client.place.remark(why)),
+        if let Some(parsed) = own.parsed {
+            match (parsed.finish(), hosts) {
+                (Err(why), _) => self.errors.push(client.source.diagnostic(why)),
                 (Ok(options), hosts) => {
                     client.is_root = options.fsid == Some(0);
                     client.options = Some(options);
                     if let Err(why) = hosts {
                         entry.is_malformed |= !client.is_kerberos();
-                        self.errors.push(client.place.remark(why));
+                        self.errors.push(client.source.diagnostic(why));
                     }
                 }
             }
-            client.mount_point = draft.mount_point.map(|it| {
+            client.mount_point = parsed.mount_point.map(|it| {
                 let written = if it.as_os_str().is_empty() { path } else { it };
                 self.locate(written)
             });
@@ -300,32 +322,40 @@ impl<'a> Parser<'a> {
         entry.clients.push(client);
     }
 
-    fn apply(&mut self, entry: &mut Entry, options: &mut Defaults, list: &str, place: &Place) {
+    fn apply(
+        &mut self,
+        entry: &mut ExportEntry,
+        options: &mut PendingOptions,
+        list: &str,
+        source: &SourceLine,
+    ) {
         options.is_root |= has_root_fsid(list);
-        match options.draft.as_mut().map(|draft| draft.apply(list)) {
+        match options.parsed.as_mut().map(|parsed| parsed.apply(list)) {
             Some(Ok(warnings)) => {
                 self.warnings
-                    .extend(warnings.iter().map(|why| place.remark(why)));
+                    .extend(warnings.iter().map(|why| source.diagnostic(why)));
             }
             Some(Err(why)) => {
-                options.draft = None;
-                self.reject(entry, place, why);
+                options.parsed = None;
+                self.reject(entry, source, why);
             }
             None => {}
         }
     }
 
-    fn reject(&mut self, entry: &mut Entry, place: &Place, why: String) {
+    fn reject(&mut self, entry: &mut ExportEntry, source: &SourceLine, why: String) {
         entry.is_malformed = true;
-        self.errors.push(place.remark(why));
+        self.errors.push(source.diagnostic(why));
     }
 
-    fn locate(&mut self, written: PathBuf) -> Location {
+    fn locate(&mut self, written: PathBuf) -> EntryPath {
         let known = self.locations.entry(written);
-        known.or_insert_with_key(|it| Location::resolve(it)).clone()
+        known
+            .or_insert_with_key(|it| EntryPath::resolve(it))
+            .clone()
     }
 
-    fn look_up(&mut self, name: &str) -> Result<Hosts, String> {
+    fn look_up(&mut self, name: &str) -> Result<ClientHosts, String> {
         let look_up = || client::look_up(name, self.resolver);
         let known = self.hosts.entry(name.to_owned());
         known.or_insert_with(look_up).clone()
@@ -334,7 +364,7 @@ impl<'a> Parser<'a> {
 
 /// What a run of words starts with.
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Start {
+enum SegmentStart {
     Path,
     /// A path in the middle of a logical line.
     JoinedPath,
@@ -344,7 +374,7 @@ enum Start {
     Client,
 }
 
-impl Start {
+impl SegmentStart {
     fn mistake(self, word: &Word) -> Option<String> {
         let word = Path::new(OsStr::from_bytes(&word.bytes));
         match self {
@@ -365,13 +395,13 @@ fn is_path(word: &Word) -> bool {
 }
 
 /// How many of `words` are options of `client` that a space has cut off.
-fn stray_options(client: &str, words: &[Word]) -> usize {
+fn count_stray_options(client: &str, words: &[Word]) -> usize {
     let is_plain = |word: &&Word| !word.is_unclosed && !word.bytes.contains(&b'(');
     let words = words.iter().take_while(is_plain);
     let mut words = words.map(|word| String::from_utf8_lossy(&word.bytes));
     let is_list = |word: &str| {
-        let mut draft = Draft::DEFAULT;
-        draft.apply(word.trim_end_matches(')')).is_ok()
+        let mut parsed = ParsedOptions::DEFAULT;
+        parsed.apply(word.trim_end_matches(')')).is_ok()
     };
     if client.contains('(') && !client.contains(')') {
         // Up to the end of the list, unless a client comes first.

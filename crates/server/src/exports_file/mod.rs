@@ -5,43 +5,43 @@
 //! up either for a few seconds, the first time.
 
 mod client;
-mod directory;
 mod entry;
 mod lexer;
+mod mount_snapshot;
 mod options;
+mod paths;
 mod plan;
 mod reader;
-mod survey;
 
 use std::fmt::{self, Display, Formatter};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use self::directory::Location;
-pub(crate) use self::directory::find_directory;
-pub(crate) use self::reader::Files;
-use self::reader::Occasion;
-pub(crate) use self::survey::{Outcomes, Site, Survey, find_directories};
-use crate::policy::{Exclusion, Resolver, Rule, Squash, System};
+pub(crate) use self::mount_snapshot::{MountSnapshot, MountedPath, OpenResults, find_directories};
+use self::paths::EntryPath;
+pub(crate) use self::paths::find_directory;
+pub(crate) use self::reader::ParsedFiles;
+use self::reader::ReadReason;
+use crate::policy::{Exclusion, Resolver, Rule, Squash, SystemResolver};
 
 /// The contents of an exports file, for [`Builder::start_exports`](crate::Builder::start_exports),
 /// and what can be served of them at one moment.
 #[derive(Clone, Debug)]
 pub struct Exports {
-    pub(crate) files: Arc<Files>,
+    pub(crate) files: Arc<ParsedFiles>,
     /// In the order in which they first appear.
-    pub(crate) directories: Vec<Directory>,
+    pub(crate) directories: Vec<ExportedDirectory>,
     pub(crate) exclusions: Vec<Exclusion>,
-    warnings: Vec<Remark>,
-    errors: Vec<Remark>,
-    pub(crate) survey: Survey,
+    warnings: Vec<Diagnostic>,
+    errors: Vec<Diagnostic>,
+    pub(crate) mount_snapshot: MountSnapshot,
     /// Whether a directory could not be opened or did not answer, which may pass at any moment.
-    pub(crate) may_improve: bool,
+    pub(crate) needs_retry: bool,
 }
 
 /// A directory that is served.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) struct Directory {
+pub(crate) struct ExportedDirectory {
     /// The canonical path, then those that it was written as, where they differ.
     pub(crate) paths: Vec<PathBuf>,
     /// In the order of matching.
@@ -57,7 +57,7 @@ impl Exports {
     /// the [errors](Self::errors). It also finds each directory and looks up each host, so it may
     /// wait for the name services, and a few seconds for a directory that does not answer.
     pub fn read(file: impl AsRef<Path>) -> Result<Self, ExportsError> {
-        let exports = Self::read_with(file.as_ref(), &System);
+        let exports = Self::read_with(file.as_ref(), &SystemResolver);
         let mut unreadable = exports.files.unreadable.iter();
         if unreadable.any(|(path, _)| path == file.as_ref()) {
             return Err(ExportsError(exports.errors));
@@ -71,19 +71,23 @@ impl Exports {
     /// Whether each directory can be opened is left for the server to find out, so that one that
     /// hangs does not put the reload off. [`Server::exports`](crate::Server::exports) tells.
     pub fn read_again(file: impl AsRef<Path>) -> Self {
-        let files = Arc::new(Files::read(file.as_ref(), &System, Occasion::Reload));
-        let ready = |site: &Site| (site.path.clone(), Ok(()));
-        let mut assume_ready = |sites: &[Site]| sites.iter().map(ready).collect();
-        Self::plan(files, &Survey::default(), &mut assume_ready)
+        let files = Arc::new(ParsedFiles::read(
+            file.as_ref(),
+            &SystemResolver,
+            ReadReason::Reload,
+        ));
+        let ready = |target: &MountedPath| (target.path.clone(), Ok(()));
+        let mut assume_ready = |targets: &[MountedPath]| targets.iter().map(ready).collect();
+        Self::plan(files, &MountSnapshot::default(), &mut assume_ready)
     }
 
     fn read_with(file: &Path, resolver: &dyn Resolver) -> Self {
-        let files = Arc::new(Files::read(file, resolver, Occasion::Start));
-        Self::plan(files, &Survey::default(), &mut find_directories)
+        let files = Arc::new(ParsedFiles::read(file, resolver, ReadReason::Start));
+        Self::plan(files, &MountSnapshot::default(), &mut find_directories)
     }
 
     /// What cannot be served, and why. Tell the user.
-    pub fn errors(&self) -> &[Remark] {
+    pub fn errors(&self) -> &[Diagnostic] {
         &self.errors
     }
 
@@ -99,12 +103,12 @@ impl Exports {
     /// systemd waits for its generators and cannot answer an automount.
     pub fn read_paths(file: impl AsRef<Path>) -> Vec<PathBuf> {
         let written = reader::written_paths(file.as_ref());
-        let locations = written.iter().map(|it| Location::resolve_on_root(it));
+        let locations = written.iter().map(|it| EntryPath::resolve_on_root(it));
         locations.flat_map(|it| [it.written, it.path]).collect()
     }
 
     /// What may not be as the author meant it, or has no effect. Tell the user.
-    pub fn warnings(&self) -> &[Remark] {
+    pub fn warnings(&self) -> &[Diagnostic] {
         &self.warnings
     }
 
@@ -160,42 +164,42 @@ impl Display for Exports {
 
 /// An exports file cannot be read.
 #[derive(Debug, thiserror::Error)]
-pub struct ExportsError(Vec<Remark>);
+pub struct ExportsError(Vec<Diagnostic>);
 
 impl ExportsError {
     /// At least one.
-    pub fn remarks(&self) -> &[Remark] {
+    pub fn diagnostics(&self) -> &[Diagnostic] {
         &self.0
     }
 }
 
 impl Display for ExportsError {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        f.write_str(&Vec::from_iter(self.0.iter().map(Remark::to_string)).join("\n"))
+        f.write_str(&Vec::from_iter(self.0.iter().map(Diagnostic::to_string)).join("\n"))
     }
 }
 
 /// An error or a warning, which is shown as `FILE:LINE: TEXT`.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub struct Remark {
-    place: Place,
+pub struct Diagnostic {
+    source: SourceLine,
     text: String,
 }
 
-impl Display for Remark {
+impl Display for Diagnostic {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.place, self.text)
+        write!(f, "{}: {}", self.source, self.text)
     }
 }
 
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-struct Place {
+struct SourceLine {
     file: Arc<PathBuf>,
     /// From 1; 0 for the whole file.
     line: usize,
 }
 
-impl Place {
+impl SourceLine {
     fn of(file: &Path) -> Self {
         let (file, line) = (Arc::new(file.to_owned()), 0);
         Self { file, line }
@@ -207,15 +211,15 @@ impl Place {
         Self { file, line }
     }
 
-    fn remark(&self, text: impl Display) -> Remark {
-        Remark {
-            place: self.clone(),
+    fn diagnostic(&self, text: impl Display) -> Diagnostic {
+        Diagnostic {
+            source: self.clone(),
             text: text.to_string(),
         }
     }
 }
 
-impl Display for Place {
+impl Display for SourceLine {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         write!(f, "{}", self.file.to_string_lossy().escape_debug())?;
         match self.line {

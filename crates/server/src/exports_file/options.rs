@@ -8,7 +8,7 @@ use crate::policy::{Advice, NO_ID, Options, Squash, User};
 
 /// The options so far, starting from nfsd's defaults.
 #[derive(Clone)]
-pub(super) struct Draft {
+pub(super) struct ParsedOptions {
     latest: PerFlavor,
     /// Those of AUTH_SYS, once a `sec=` has named it.
     sys: Option<PerFlavor>,
@@ -36,7 +36,7 @@ struct PerFlavor {
     secure: bool,
 }
 
-impl Draft {
+impl ParsedOptions {
     pub(super) const DEFAULT: Self = Self {
         latest: PerFlavor {
             writable: false,

@@ -8,27 +8,29 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::entry::{Client, Entry};
-use super::{Directory, Exports, Files, Outcomes, Remark, Site, Survey};
+use super::entry::{ClientSpec, ExportEntry};
+use super::{
+    Diagnostic, ExportedDirectory, Exports, MountSnapshot, MountedPath, OpenResults, ParsedFiles,
+};
+use crate::hang_guard::NO_ANSWER;
 use crate::policy::{Clients, Exclusion, Options, Rule};
-use crate::probes::NO_ANSWER;
 
 /// Makes the directories at some sites ready to be served.
-pub(crate) type Open<'a> = dyn FnMut(&[Site]) -> Outcomes + 'a;
+pub(crate) type DirectoryOpener<'a> = dyn FnMut(&[MountedPath]) -> OpenResults + 'a;
 
 struct Planner<'a> {
-    groups: Vec<Group<'a>>,
+    plans: Vec<DirectoryPlan<'a>>,
     positions: HashMap<&'a Path, usize>,
-    warnings: Vec<Remark>,
-    errors: Vec<Remark>,
+    warnings: Vec<Diagnostic>,
+    errors: Vec<Diagnostic>,
 }
 
 /// The entries of one directory.
-struct Group<'a> {
+struct DirectoryPlan<'a> {
     /// The canonical path, then those that it was written as, where they differ.
     paths: Vec<PathBuf>,
     /// In the order of the file, each with whether it is served.
-    clients: Vec<(&'a Client, bool)>,
+    clients: Vec<(&'a ClientSpec, bool)>,
     /// Clients of outer exports that must be kept out, as they could be a client that is left out.
     outer: Vec<Clients>,
     /// Whether it is left out because a file system does not answer.
@@ -37,58 +39,71 @@ struct Group<'a> {
 
 impl Exports {
     /// `earlier` stands in for the paths that do not answer.
-    pub(crate) fn plan(files: Arc<Files>, earlier: &Survey, open: &mut Open) -> Self {
+    pub(crate) fn plan(
+        files: Arc<ParsedFiles>,
+        earlier: &MountSnapshot,
+        open: &mut DirectoryOpener,
+    ) -> Self {
         let mut planner = Planner {
-            groups: Vec::new(),
+            plans: Vec::new(),
             positions: HashMap::new(),
             warnings: files.warnings.clone(),
             errors: files.errors.clone(),
         };
         planner.add_entries(&files.entries);
-        let survey = earlier.again(planner.paths());
-        for position in 0..planner.groups.len() {
-            planner.check_mount_points(position, &survey);
+        let mount_snapshot = earlier.refresh(planner.paths());
+        for position in 0..planner.plans.len() {
+            planner.check_mount_points(position, &mount_snapshot);
             planner.check_duplicates(position);
             planner.check_unknown_hosts(position);
         }
         let wanted = planner
-            .groups
+            .plans
             .iter()
             .filter(|it| it.first_served().is_some());
-        let outcomes = open(&Vec::from_iter(
-            wanted.filter_map(|it| survey.site(&it.paths[0])),
+        let results = open(&Vec::from_iter(
+            wanted.filter_map(|it| mount_snapshot.mounted_path(&it.paths[0])),
         ));
         // If a disk went meanwhile, it is the directory beneath that has been opened.
-        let later = survey.again(planner.mount_points());
-        let mut may_improve = survey.is_partial || later.is_partial;
-        for position in 0..planner.groups.len() {
-            may_improve |= !planner.check_directory(position, &outcomes);
+        let later = mount_snapshot.refresh(planner.mount_points());
+        let mut needs_retry = mount_snapshot.is_partial || later.is_partial;
+        for position in 0..planner.plans.len() {
+            needs_retry |= !planner.check_directory(position, &results);
             planner.check_mount_points(position, &later);
         }
-        (0..planner.groups.len()).for_each(|position| planner.check_nesting(position, &survey));
-        for remarks in [&mut planner.errors, &mut planner.warnings] {
+        (0..planner.plans.len())
+            .for_each(|position| planner.check_nesting(position, &mount_snapshot));
+        for diagnostics in [&mut planner.errors, &mut planner.warnings] {
             let mut seen = HashSet::new();
-            remarks.retain(|remark| seen.insert(remark.clone()));
-            remarks.sort_by(|a, b| a.place.cmp(&b.place));
+            diagnostics.retain(|diagnostic| seen.insert(diagnostic.clone()));
+            diagnostics.sort_by(|a, b| a.source.cmp(&b.source));
         }
-        for group in &mut planner.groups {
-            group.clients.sort_by_key(|(client, _)| client.rank());
+        for plan in &mut planner.plans {
+            plan.clients.sort_by_key(|(client, _)| client.rank());
         }
         Self {
-            directories: planner.groups.iter().filter_map(Group::served).collect(),
-            exclusions: planner.groups.iter().filter_map(Group::exclusion).collect(),
+            directories: planner
+                .plans
+                .iter()
+                .filter_map(DirectoryPlan::served)
+                .collect(),
+            exclusions: planner
+                .plans
+                .iter()
+                .filter_map(DirectoryPlan::exclusion)
+                .collect(),
             warnings: planner.warnings,
             errors: planner.errors,
             files,
-            survey,
-            may_improve,
+            mount_snapshot,
+            needs_retry,
         }
     }
 }
 
 impl<'a> Planner<'a> {
-    fn add_entries(&mut self, entries: &'a [Entry]) {
-        let may_write = |client: &Client| client.options.as_ref().is_none_or(|it| it.writable);
+    fn add_entries(&mut self, entries: &'a [ExportEntry]) {
+        let may_write = |client: &ClientSpec| client.options.as_ref().is_none_or(|it| it.writable);
         let writable = entries.iter().filter(|it| it.clients.iter().any(may_write));
         let writable: HashSet<&Path> = writable.map(|it| &*it.location.path).collect();
         let is_in_reach =
@@ -98,7 +113,7 @@ impl<'a> Planner<'a> {
             match entry.location.symlinks.iter().find(is_in_reach) {
                 None => self.add(entry, &entry.location.path, true),
                 Some(link) => {
-                    self.errors.push(entry.place.remark(format_args!(
+                    self.errors.push(entry.source.diagnostic(format_args!(
                         "clients could have made the symlink {link:?}; if it is yours, export {:?}",
                         entry.location.path
                     )));
@@ -108,63 +123,63 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn add(&mut self, entry: &'a Entry, path: &'a Path, is_trusted: bool) {
-        let position = *self.positions.entry(path).or_insert(self.groups.len());
-        if position == self.groups.len() {
-            self.groups.push(Group {
+    fn add(&mut self, entry: &'a ExportEntry, path: &'a Path, is_trusted: bool) {
+        let position = *self.positions.entry(path).or_insert(self.plans.len());
+        if position == self.plans.len() {
+            self.plans.push(DirectoryPlan {
                 paths: vec![path.to_owned()],
                 clients: Vec::new(),
                 outer: Vec::new(),
                 is_awaited: false,
             });
         }
-        let (group, written) = (&mut self.groups[position], &entry.location.written);
+        let (plan, written) = (&mut self.plans[position], &entry.location.written);
         let is_plain = !written.components().any(|it| it == Component::ParentDir);
-        if is_trusted && is_plain && !group.paths.contains(written) {
-            group.paths.push(written.clone());
+        if is_trusted && is_plain && !plan.paths.contains(written) {
+            plan.paths.push(written.clone());
         }
         for client in &entry.clients {
             let is_whole = client.known_hosts().is_some() && client.options.is_some();
-            group.clients.push((client, is_trusted && is_whole));
+            plan.clients.push((client, is_trusted && is_whole));
         }
     }
 
     fn paths(&self) -> impl Iterator<Item = &Path> + Clone {
-        let directories = self.groups.iter().map(|group| &*group.paths[0]);
+        let directories = self.plans.iter().map(|plan| &*plan.paths[0]);
         directories.chain(self.mount_points())
     }
 
     fn mount_points(&self) -> impl Iterator<Item = &Path> + Clone {
-        let clients = self.groups.iter().flat_map(|group| &group.clients);
+        let clients = self.plans.iter().flat_map(|plan| &plan.clients);
         clients.filter_map(|(client, _)| Some(&*client.mount_point.as_ref()?.path))
     }
 
-    fn check_mount_points(&mut self, position: usize, survey: &Survey) {
-        let group = &mut self.groups[position];
-        for (client, is_served) in &mut group.clients {
+    fn check_mount_points(&mut self, position: usize, mount_snapshot: &MountSnapshot) {
+        let plan = &mut self.plans[position];
+        for (client, is_served) in &mut plan.clients {
             let Some(needed) = client.mount_point.as_ref().map(|it| &it.path) else {
                 continue;
             };
-            let why = match survey.is_mount_point(needed) {
+            let why = match mount_snapshot.is_mount_point(needed) {
                 Some(true) => continue,
                 Some(false) => format!("nothing is mounted on {needed:?}"),
                 None => {
-                    group.is_awaited = true;
+                    plan.is_awaited = true;
                     format!("the file system of {needed:?} does not answer")
                 }
             };
-            let why = format!("{:?} is left out, as {why}", group.paths[0]);
-            self.warnings.push(client.place.remark(why));
+            let why = format!("{:?} is left out, as {why}", plan.paths[0]);
+            self.warnings.push(client.source.diagnostic(why));
             *is_served = false;
         }
     }
 
     /// Of two rules for one client, the first is served only if it allows no more than the second.
     fn check_duplicates(&mut self, position: usize) {
-        let group = &mut self.groups[position];
+        let plan = &mut self.plans[position];
         let mut firsts = HashMap::new();
-        let mut kept: Vec<(&Client, bool)> = Vec::new();
-        for &(client, is_served) in &group.clients {
+        let mut kept: Vec<(&ClientSpec, bool)> = Vec::new();
+        for &(client, is_served) in &plan.clients {
             let first = *firsts.entry(&client.name).or_insert(kept.len());
             let Some((first, is_first_served)) = kept.get_mut(first) else {
                 kept.push((client, is_served));
@@ -175,25 +190,25 @@ impl<'a> Planner<'a> {
                 && client.options.is_some()
                 && first.options != client.options
             {
-                self.errors.push(client.place.remark(format_args!(
+                self.errors.push(client.source.diagnostic(format_args!(
                     "{:?} is exported to {} with other options at {}",
-                    group.paths[0],
+                    plan.paths[0],
                     client.name.escape_debug(),
-                    first.place
+                    first.source
                 )));
             }
         }
-        group.clients = kept;
+        plan.clients = kept;
     }
 
     /// Any host could be the one that such a client means, so none may get more than it would.
     fn check_unknown_hosts(&mut self, position: usize) {
-        let mut unknown = self.groups[position].clients.clone();
+        let mut unknown = self.plans[position].clients.clone();
         unknown.retain(|(client, _)| client.known_hosts().is_none());
         for (client, _) in unknown {
             let mut wider = self.leave_out_wider(position, client);
             wider.extend(self.keep_out_outer(position, client));
-            let (name, path) = (&client.name, &self.groups[position].paths[0]);
+            let (name, path) = (&client.name, &self.plans[position].paths[0]);
             let lost = match client.hosts {
                 Some(_) if name.starts_with('@') => {
                     format!("the netgroup {name:?} cannot be found")
@@ -202,26 +217,26 @@ impl<'a> Planner<'a> {
                 None => format!("it is not known which hosts {name:?} means"),
             };
             if !wider.is_empty() {
-                self.errors.push(client.place.remark(format_args!(
+                self.errors.push(client.source.diagnostic(format_args!(
                     "{lost}, and could get more than it should as one of {}; \
                      so {path:?} is left out for those too",
                     wider.join(", ")
                 )));
             } else if client.is_unresolved() && client.options.is_some() {
                 let why = format!("{lost}, and is left out");
-                self.warnings.push(client.place.remark(why));
+                self.warnings.push(client.source.diagnostic(why));
             }
         }
     }
 
     /// Leaves out the directory's sets of hosts that could come after `unknown` and allow more,
     /// and names them.
-    fn leave_out_wider(&mut self, position: usize, unknown: &Client) -> Vec<&'a str> {
+    fn leave_out_wider(&mut self, position: usize, unknown: &ClientSpec) -> Vec<&'a str> {
         let mut names = Vec::new();
         if unknown.is_kerberos() {
             return names;
         }
-        for &mut (other, ref mut is_served) in &mut self.groups[position].clients {
+        for &mut (other, ref mut is_served) in &mut self.plans[position].clients {
             let could_follow = other.rank() >= unknown.rank().max(1);
             if *is_served && could_follow && !is_within(&other.options, unknown) {
                 *is_served = false;
@@ -232,10 +247,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Keeps out the clients of outer exports that allow more than `unknown`, and names them.
-    fn keep_out_outer(&mut self, position: usize, unknown: &Client) -> Vec<&'a str> {
-        let outer = self.outer_groups(position).flat_map(|group| &group.clients);
+    fn keep_out_outer(&mut self, position: usize, unknown: &ClientSpec) -> Vec<&'a str> {
+        let outer = self.outer_plans(position).flat_map(|plan| &plan.clients);
         let outer = Vec::from_iter(outer.map(|&(client, _)| client));
-        let (kept_out, mut names) = (&mut self.groups[position].outer, Vec::new());
+        let (kept_out, mut names) = (&mut self.plans[position].outer, Vec::new());
         for other in outer {
             if let Some(hosts) = other.known_hosts()
                 && other.options.is_some()
@@ -250,31 +265,31 @@ impl<'a> Planner<'a> {
     }
 
     /// Leaves out a directory that is wanted and could not be opened, and then returns `false`.
-    fn check_directory(&mut self, position: usize, outcomes: &Outcomes) -> bool {
-        let group = &mut self.groups[position];
-        let (first, why) = match (group.first_served(), outcomes.get(&group.paths[0])) {
+    fn check_directory(&mut self, position: usize, results: &OpenResults) -> bool {
+        let plan = &mut self.plans[position];
+        let (first, why) = match (plan.first_served(), results.get(&plan.paths[0])) {
             (None, _) | (_, Some(Ok(()))) => return true,
             (Some(first), Some(Err(why))) => (first, why.as_str()),
             (Some(first), None) => (first, NO_ANSWER),
         };
-        let why = format!("cannot export {:?}: {why}", group.paths[0]);
-        self.errors.push(first.place.remark(why));
-        group.is_awaited = !outcomes.contains_key(&group.paths[0]);
-        for (_, is_served) in &mut group.clients {
+        let why = format!("cannot export {:?}: {why}", plan.paths[0]);
+        self.errors.push(first.source.diagnostic(why));
+        plan.is_awaited = !results.contains_key(&plan.paths[0]);
+        for (_, is_served) in &mut plan.clients {
             *is_served = false;
         }
         false
     }
 
     /// A lookup enters another export only at a mount point.
-    fn check_nesting(&mut self, position: usize, survey: &Survey) {
-        let group = &self.groups[position];
-        let Some(inner) = group.served() else { return };
-        let hides = |outer: &Directory| {
+    fn check_nesting(&mut self, position: usize, mount_snapshot: &MountSnapshot) {
+        let plan = &self.plans[position];
+        let Some(inner) = plan.served() else { return };
+        let hides = |outer: &ExportedDirectory| {
             outer.rules != inner.rules
-                && survey.are_on_one_mount([&outer.paths[0], &inner.paths[0]])
+                && mount_snapshot.are_on_one_mount([&outer.paths[0], &inner.paths[0]])
         };
-        let around = self.outer_groups(position).filter_map(Group::served);
+        let around = self.outer_plans(position).filter_map(DirectoryPlan::served);
         let Some(outer) = around.into_iter().find(hides) else {
             return;
         };
@@ -283,23 +298,23 @@ impl<'a> Planner<'a> {
             "{inner:?} is no mount point, so as with nfsd, clients of {outer:?} reach it with \
              that export's options, unless they mount it with NFSv3"
         );
-        self.warnings.push(group.clients[0].0.place.remark(why));
+        self.warnings.push(plan.clients[0].0.source.diagnostic(why));
     }
 
-    fn outer_groups(&self, position: usize) -> impl Iterator<Item = &Group<'a>> {
-        let above = self.groups[position].paths[0].ancestors().skip(1);
-        above.filter_map(|path| Some(&self.groups[*self.positions.get(path)?]))
+    fn outer_plans(&self, position: usize) -> impl Iterator<Item = &DirectoryPlan<'a>> {
+        let above = self.plans[position].paths[0].ancestors().skip(1);
+        above.filter_map(|path| Some(&self.plans[*self.positions.get(path)?]))
     }
 }
 
-impl<'a> Group<'a> {
-    fn first_served(&self) -> Option<&'a Client> {
+impl<'a> DirectoryPlan<'a> {
+    fn first_served(&self) -> Option<&'a ClientSpec> {
         let first = self.clients.iter().find(|(_, is_served)| *is_served)?;
         Some(first.0)
     }
 
-    fn served(&self) -> Option<Directory> {
-        let rule = |&(client, is_served): &(&Client, bool)| {
+    fn served(&self) -> Option<ExportedDirectory> {
+        let rule = |&(client, is_served): &(&ClientSpec, bool)| {
             Some(Rule {
                 name: client.name.clone(),
                 clients: client.known_hosts().filter(|_| is_served)?.clone(),
@@ -309,7 +324,7 @@ impl<'a> Group<'a> {
         let rules = Vec::from_iter(self.clients.iter().filter_map(rule));
         let served = self.clients.iter().filter(|(_, is_served)| *is_served);
         let mount_points = served.filter_map(|(client, _)| client.mount_point.as_ref());
-        (!rules.is_empty()).then(|| Directory {
+        (!rules.is_empty()).then(|| ExportedDirectory {
             paths: self.paths.clone(),
             rules,
             mount_points: mount_points.map(|it| it.path.clone()).collect(),
@@ -335,7 +350,7 @@ impl<'a> Group<'a> {
 }
 
 /// Whether `options` are known to allow no more than those of `client`.
-fn is_within(options: &Option<Options>, client: &Client) -> bool {
+fn is_within(options: &Option<Options>, client: &ClientSpec) -> bool {
     let both = options.as_ref().zip(client.options.as_ref());
     both.is_some_and(|(options, limit)| options.is_within(limit))
 }

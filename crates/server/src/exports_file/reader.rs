@@ -8,43 +8,43 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::directory::Location;
-use super::entry::{Client, Entry, Parser};
-use super::{Place, Remark, client, lexer};
+use super::entry::{ClientSpec, EntryParser, ExportEntry};
+use super::paths::EntryPath;
+use super::{Diagnostic, SourceLine, client, lexer};
+use crate::hang_guard::{HangGuard, NO_ANSWER};
 use crate::policy::Resolver;
-use crate::probes::{NO_ANSWER, Probes};
 
 /// What the files say, whatever can be served of it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Files {
-    pub(super) entries: Vec<Entry>,
+pub(crate) struct ParsedFiles {
+    pub(super) entries: Vec<ExportEntry>,
     /// The files, or the directory of them, that could not be read. Each has the number of entries
     /// that come before it.
     pub(super) unreadable: Vec<(PathBuf, usize)>,
-    pub(super) warnings: Vec<Remark>,
-    pub(super) errors: Vec<Remark>,
+    pub(super) warnings: Vec<Diagnostic>,
+    pub(super) errors: Vec<Diagnostic>,
 }
 
 /// Why the files are read, which decides how long they are waited for.
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(super) enum Occasion {
+pub(super) enum ReadReason {
     /// For as long as it takes, as a file that is skipped would keep nobody out of other entries.
     Start,
     /// For a few seconds, after which a file keeps its previous rules.
     Reload,
 }
 
-impl Files {
+impl ParsedFiles {
     /// Reads `file`, and then every `*.exports` in the directory `file.d`, if there is one.
-    pub(super) fn read(file: &Path, resolver: &dyn Resolver, occasion: Occasion) -> Self {
-        let (mut files, mut parser) = (Self::default(), Parser::new(resolver));
-        files.read_file(file, &mut parser, occasion);
+    pub(super) fn read(file: &Path, resolver: &dyn Resolver, reason: ReadReason) -> Self {
+        let (mut files, mut parser) = (Self::default(), EntryParser::new(resolver));
+        files.read_file(file, &mut parser, reason);
         let directory = file.with_added_extension("d");
-        static PROBES: Probes<PathBuf, io::Result<Vec<PathBuf>>> = Probes::new(WAIT, WAIT);
-        match occasion.read(&PROBES, &directory, extra_files) {
+        static GUARD: HangGuard<PathBuf, io::Result<Vec<PathBuf>>> = HangGuard::new(WAIT, WAIT);
+        match reason.read(&GUARD, &directory, extra_files) {
             Ok(extra) => {
                 for path in extra {
-                    files.read_file(&path, &mut parser, occasion);
+                    files.read_file(&path, &mut parser, reason);
                 }
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -54,21 +54,21 @@ impl Files {
         files
     }
 
-    fn read_file(&mut self, path: &Path, parser: &mut Parser, occasion: Occasion) {
-        static PROBES: Probes<PathBuf, io::Result<Vec<u8>>> = Probes::new(WAIT, WAIT);
-        match occasion.read(&PROBES, path, load) {
+    fn read_file(&mut self, path: &Path, parser: &mut EntryParser, reason: ReadReason) {
+        static GUARD: HangGuard<PathBuf, io::Result<Vec<u8>>> = HangGuard::new(WAIT, WAIT);
+        match reason.read(&GUARD, path, load) {
             Ok(text) => {
-                let entries = parser.parse(&Place::of(path), &lexer::split(&text));
+                let entries = parser.parse(&SourceLine::of(path), &lexer::split(&text));
                 self.entries.extend(entries);
             }
             Err(error) => self.skip(path, &error, parser),
         }
     }
 
-    fn skip(&mut self, path: &Path, error: &io::Error, parser: &mut Parser) {
+    fn skip(&mut self, path: &Path, error: &io::Error, parser: &mut EntryParser) {
         self.unreadable.push((path.to_owned(), self.entries.len()));
         let why = format!("cannot read it: {error}");
-        parser.errors.push(Place::of(path).remark(why));
+        parser.errors.push(SourceLine::of(path).diagnostic(why));
     }
 
     /// For a reload: what cannot be read or parsed is replaced by what it said in `previous`, and a
@@ -78,14 +78,14 @@ impl Files {
             entries: Vec::new(),
             ..self.clone()
         };
-        let mut earlier: HashMap<&Path, Vec<&Entry>> = HashMap::new();
+        let mut earlier: HashMap<&Path, Vec<&ExportEntry>> = HashMap::new();
         for entry in previous.entries.iter().filter(|it| it.has_rules()) {
             let same_path = earlier.entry(&entry.location.written).or_default();
             same_path.push(entry);
         }
         // An entry that has a well-formed successor is not the predecessor of a malformed one.
         let well_formed = self.entries.iter().filter(|entry| !entry.is_malformed);
-        let named: HashSet<_> = well_formed.flat_map(Entry::keys).collect();
+        let named: HashSet<_> = well_formed.flat_map(ExportEntry::client_keys).collect();
         let mut carried = HashSet::new();
         let mut unreadable = self.unreadable.iter().peekable();
         for (position, entry) in self.entries.iter().enumerate() {
@@ -101,11 +101,11 @@ impl Files {
             let rest = if kept.is_empty() {
                 entry.clone()
             } else {
-                entry.beyond(&kept, &named)
+                entry.without_covered_clients(&kept, &named)
             };
             // Several entries may have one predecessor.
             kept.retain(|&it| carried.insert(std::ptr::from_ref(it)));
-            files.keep(&kept, &entry.place);
+            files.keep(&kept, &entry.source);
             files.entries.push(rest);
         }
         unreadable.for_each(|(path, _)| files.keep_file(path, previous));
@@ -119,7 +119,7 @@ impl Files {
     /// Resolves the paths again that did not answer. `None` if none of them does now.
     pub(crate) fn resolve_again(&self) -> Option<Self> {
         let guesses = self.locations().filter(|it| it.is_guess);
-        let found = Location::resolve_all(guesses.map(|it| it.written.clone()));
+        let found = EntryPath::resolve_all(guesses.map(|it| it.written.clone()));
         found.values().any(|it| !it.is_guess).then(|| {
             let mut files = self.clone();
             files.replace_guesses(&found);
@@ -128,14 +128,14 @@ impl Files {
     }
 
     /// Those of the entries, and of the mount points that they need.
-    fn locations(&self) -> impl Iterator<Item = &Location> {
+    fn locations(&self) -> impl Iterator<Item = &EntryPath> {
         self.entries.iter().flat_map(|entry| {
             let mount_points = entry.clients.iter().flat_map(|it| &it.mount_point);
             mount_points.chain([&entry.location])
         })
     }
 
-    fn replace_guesses(&mut self, known: &HashMap<PathBuf, Location>) {
+    fn replace_guesses(&mut self, known: &HashMap<PathBuf, EntryPath>) {
         for entry in &mut self.entries {
             let mount_points = entry.clients.iter_mut().flat_map(|it| &mut it.mount_point);
             for location in mount_points.chain([&mut entry.location]) {
@@ -148,14 +148,14 @@ impl Files {
 
     fn keep_file(&mut self, path: &Path, previous: &Self) {
         let entries = previous.entries.iter();
-        let kept = Vec::from_iter(entries.filter(|it| it.place.file.starts_with(path)));
-        self.keep(&kept, &Place::of(path));
+        let kept = Vec::from_iter(entries.filter(|it| it.source.file.starts_with(path)));
+        self.keep(&kept, &SourceLine::of(path));
     }
 
-    fn keep(&mut self, entries: &[&Entry], instead_of: &Place) {
+    fn keep(&mut self, entries: &[&ExportEntry], instead_of: &SourceLine) {
         self.entries.extend(entries.iter().copied().cloned());
         if entries.iter().any(|entry| entry.has_rules()) {
-            let warning = instead_of.remark("its previous rules stay in force");
+            let warning = instead_of.diagnostic("its previous rules stay in force");
             self.warnings.push(warning);
         }
     }
@@ -168,7 +168,7 @@ impl Files {
 
     /// Tries the names again that could not be looked up. `None` if that finds none of them.
     pub(crate) fn look_up_again(&self, resolver: &dyn Resolver) -> Option<Self> {
-        let (mut files, mut found, mut is_news) = (self.clone(), HashMap::new(), false);
+        let (mut files, mut found, mut has_found_any) = (self.clone(), HashMap::new(), false);
         let clients = files.entries.iter_mut().flat_map(|it| &mut it.clients);
         for client in clients.filter(|client| client.is_unresolved()) {
             let look_up = |name: &String| client::look_up(name, resolver).ok();
@@ -176,25 +176,29 @@ impl Files {
                 .entry(client.name.clone())
                 .or_insert_with_key(look_up)
                 .clone();
-            is_news |= !client.is_unresolved();
+            has_found_any |= !client.is_unresolved();
         }
-        is_news.then_some(files)
+        has_found_any.then_some(files)
     }
 }
 
-impl Entry {
+impl ExportEntry {
     fn has_rules(&self) -> bool {
         self.clients.iter().any(|client| client.options.is_some())
     }
 
     /// The entry with only the hosts that its `predecessors` do not provide for. They are left
     /// out, or they would get what another entry gives to a wider client.
-    fn beyond(&self, predecessors: &[&Self], named: &HashSet<(&Path, &str)>) -> Self {
+    fn without_covered_clients(
+        &self,
+        predecessors: &[&Self],
+        named: &HashSet<(&Path, &str)>,
+    ) -> Self {
         let earlier = predecessors.iter().flat_map(|it| &it.clients);
         let names = HashSet::<&str>::from_iter(earlier.clone().map(|it| &*it.name));
         let sets = earlier.filter(|it| it.rank() > 0);
-        let sets = Vec::from_iter(sets.filter_map(Client::known_hosts));
-        let is_new = |client: &Client| {
+        let sets = Vec::from_iter(sets.filter_map(ClientSpec::known_hosts));
+        let is_new = |client: &ClientSpec| {
             !names.contains(&*client.name)
                 && !named.contains(&(&*self.location.written, &*client.name))
                 && (client.known_hosts()).is_some_and(|own| !sets.iter().any(|it| it.covers(own)))
@@ -206,7 +210,7 @@ impl Entry {
     }
 
     /// The path with the name of each client.
-    fn keys(&self) -> impl Iterator<Item = (&Path, &str)> {
+    fn client_keys(&self) -> impl Iterator<Item = (&Path, &str)> {
         let path = &*self.location.written;
         self.clients.iter().map(move |it| (path, &*it.name))
     }
@@ -215,13 +219,14 @@ impl Entry {
 /// Which of the earlier entries for its path `entry` was: those that have a client in common with
 /// it, or else those that have none with any well-formed entry.
 fn predecessors<'a>(
-    entry: &Entry,
-    earlier: &[&'a Entry],
+    entry: &ExportEntry,
+    earlier: &[&'a ExportEntry],
     named: &HashSet<(&Path, &str)>,
-) -> Vec<&'a Entry> {
-    let own: HashSet<_> = entry.keys().collect();
-    let has_any =
-        |entry: &Entry, keys: &HashSet<(&Path, &str)>| entry.keys().any(|key| keys.contains(&key));
+) -> Vec<&'a ExportEntry> {
+    let own: HashSet<_> = entry.client_keys().collect();
+    let has_any = |entry: &ExportEntry, client_keys: &HashSet<(&Path, &str)>| {
+        entry.client_keys().any(|key| client_keys.contains(&key))
+    };
     let mut found = earlier.to_vec();
     if earlier.iter().any(|it| has_any(it, &own)) {
         found.retain(|it| has_any(it, &own));
@@ -240,10 +245,10 @@ pub(super) fn written_paths(file: &Path) -> Vec<PathBuf> {
     paths.filter(|path| path.is_absolute()).collect()
 }
 
-impl Occasion {
+impl ReadReason {
     fn read<T: Send + 'static>(
         self,
-        probes: &Probes<PathBuf, io::Result<T>>,
+        guard: &HangGuard<PathBuf, io::Result<T>>,
         path: &Path,
         read: fn(&Path) -> io::Result<T>,
     ) -> io::Result<T> {
@@ -251,9 +256,9 @@ impl Occasion {
             return read(path);
         }
         // The file may have been edited since an earlier reload gave up on it.
-        probes.discard_late_answers();
+        guard.discard_late_answers();
         let own = path.to_owned();
-        let answer = probes.run(path.to_owned(), move || read(&own));
+        let answer = guard.run(path.to_owned(), move || read(&own));
         answer.unwrap_or_else(|| Err(io::Error::other(NO_ANSWER)))
     }
 }

@@ -4,19 +4,19 @@ use rustix::fs::{CWD, Mode, mkfifoat};
 use tempfile::TempDir;
 
 use super::*;
-use crate::policy::Host;
-use crate::policy::tests::{Lab, Offline};
+use crate::policy::HostMatcher;
+use crate::policy::tests::{FakeResolver, OfflineResolver};
 
 /// Holds the directories `a`, `a/in` and `b c`. In texts, `~` stands for its path.
-struct Home(TempDir);
+struct TestDir(TempDir);
 
-impl Home {
+impl TestDir {
     fn new() -> Self {
-        let home = Self(TempDir::new().unwrap());
+        let test_dir = Self(TempDir::new().unwrap());
         for dir in ["a/in", "b c", "exports.d"] {
-            fs::create_dir_all(home.0.path().join(dir)).unwrap();
+            fs::create_dir_all(test_dir.0.path().join(dir)).unwrap();
         }
-        home
+        test_dir
     }
 
     fn prefix(&self) -> String {
@@ -29,7 +29,10 @@ impl Home {
 
     fn exports(&self, text: &str) -> Exports {
         self.write("exports", text);
-        Exports::read_with(&Path::new(&self.prefix()).join("exports"), &Lab::default())
+        Exports::read_with(
+            &Path::new(&self.prefix()).join("exports"),
+            &FakeResolver::default(),
+        )
     }
 
     fn short(&self, text: &str) -> String {
@@ -39,8 +42,9 @@ impl Home {
     /// The warnings and then the exports, or else the errors.
     fn read(&self, text: &str) -> Result<String, String> {
         let exports = self.exports(text);
-        let lines =
-            |remarks: &[Remark]| String::from_iter(remarks.iter().map(|it| format!("{it}\n")));
+        let lines = |diagnostics: &[Diagnostic]| {
+            String::from_iter(diagnostics.iter().map(|it| format!("{it}\n")))
+        };
         match exports.errors() {
             [] => Ok(self.short(&format!("{}{exports}", lines(exports.warnings())))),
             errors => Err(self.short(&lines(errors))),
@@ -54,7 +58,7 @@ impl Home {
         let files = files.reduce(|previous, next| next.or_previous(&previous));
         let exports = plan(files.unwrap());
         let mut words = Vec::new();
-        for Directory { paths, rules, .. } in &exports.directories {
+        for ExportedDirectory { paths, rules, .. } in &exports.directories {
             words.push(paths[0].display().to_string());
             let mode = |rule: &Rule| if rule.options.writable { "rw" } else { "ro" };
             words.extend(
@@ -66,7 +70,8 @@ impl Home {
         for exclusion in &exports.exclusions {
             let node = |number: u8| [192, 0, 2, number].into();
             let is_out = |&number: &u8| {
-                Host::new(node(number), &Lab::default(), &|| false).is_excluded(exclusion)
+                HostMatcher::new(node(number), &FakeResolver::default(), &|| false)
+                    .is_excluded(exclusion)
             };
             let numbers = String::from_iter((1..=3).filter(is_out).map(|it| it.to_string()));
             words.push(format!("!{}:{numbers}", exclusion.path.display()));
@@ -75,8 +80,12 @@ impl Home {
     }
 }
 
-fn plan(files: Files) -> Exports {
-    Exports::plan(Arc::new(files), &Survey::default(), &mut find_directories)
+fn plan(files: ParsedFiles) -> Exports {
+    Exports::plan(
+        Arc::new(files),
+        &MountSnapshot::default(),
+        &mut find_directories,
+    )
 }
 
 const FILE: &str = r#"# The cluster. \
@@ -100,12 +109,12 @@ fn clients_come_in_nfsds_order_with_nfsds_defaults() {
 "~/b c" 192.0.2.1(ro,sync,secure,root_squash,fsid=16)
 "~/b c" 192.0.2.2(ro,sync,secure,root_squash)
 "#;
-    assert_eq!(Home::new().read(FILE).unwrap(), expected);
+    assert_eq!(TestDir::new().read(FILE).unwrap(), expected);
 }
 
 #[test]
-fn it_does_not_matter_how_the_file_was_saved() {
-    let home = Home::new();
+fn line_endings_tabs_and_a_byte_order_mark_make_no_difference() {
+    let test_dir = TestDir::new();
     let tabs = FILE.replace("  ", "\t").replace(") ", ")\t");
     for saved in [
         FILE.replace('\n', "\r\n"),
@@ -116,13 +125,13 @@ fn it_does_not_matter_how_the_file_was_saved() {
         format!("\u{feff}{}", tabs.replace('\n', "\r\n").trim_end()),
         tabs,
     ] {
-        assert_eq!(home.read(&saved), home.read(FILE), "{saved:?}");
+        assert_eq!(test_dir.read(&saved), test_dir.read(FILE), "{saved:?}");
     }
 }
 
 #[test]
 fn what_cannot_be_honoured_is_an_error_at_its_line() {
-    let home = Home::new();
+    let test_dir = TestDir::new();
     for (entry, expected) in [
         ("*(sec=krb5p)", "leaves out sys"),
         ("*(sec=none)", "leaves out sys"),
@@ -152,7 +161,7 @@ fn what_cannot_be_honoured_is_an_error_at_its_line() {
         ("gone(ro) *(rw)", "could get more"),
         ("@lost(ro) *(rw)", "could get more"),
     ] {
-        let error = home
+        let error = test_dir
             .read(&format!("# \r\n~/a \\\r\n {entry}\r\n"))
             .unwrap_err();
         assert!(
@@ -164,7 +173,7 @@ fn what_cannot_be_honoured_is_an_error_at_its_line() {
 
 #[test]
 fn only_what_cannot_be_served_is_left_out_and_its_hosts_get_nothing_wider() {
-    let home = Home::new();
+    let test_dir = TestDir::new();
     for (text, expected) in [
         ("~/lost *\n~/a *", "~/a *(ro) !~/lost:123"),
         ("~/a node1(bogus) node2 *(rw)", "~/a node2(ro) *(rw) !~/a:1"),
@@ -209,31 +218,31 @@ fn only_what_cannot_be_served_is_left_out_and_its_hosts_get_nothing_wider() {
         ("~/a *(rw)\n~/a/in @lost", "~/a *(rw) !~/a/in:123"),
         ("~/a @lost(rw) *", "~/a *(ro) !~/a:"),
     ] {
-        assert_eq!(home.served(&[text]), expected, "{text}");
+        assert_eq!(test_dir.served(&[text]), expected, "{text}");
     }
 }
 
 #[test]
-fn no_slip_of_one_key_that_breaks_an_entry_lets_its_hosts_write() {
+fn no_typo_that_breaks_an_entry_lets_its_hosts_write() {
     const WIDER: &str = "~/a *(rw)\n~/a/in 192.0.2.0/24(rw)\n~/a/in ";
     const CLIENTS: &str = "node1(ro,sync) \\\n  -rw node2(ro) node3(ro)\n";
-    let (home, lab) = (Home::new(), Lab::default());
-    let inner = Path::new(&home.prefix()).join("a/in");
+    let (test_dir, resolver) = (TestDir::new(), FakeResolver::default());
+    let inner = Path::new(&test_dir.prefix()).join("a/in");
     for position in 0..CLIENTS.len() {
         let (before, after) = CLIENTS.split_at(position);
         let inserted = " \n\"\\(),-/=;".chars().map(|key| format!("{key}{after}"));
         for after in inserted.chain([after[1..].to_owned()]) {
             let text = format!("{WIDER}{before}{after}");
-            let exports = home.exports(&text);
+            let exports = test_dir.exports(&text);
             if !exports.files.entries.iter().any(|it| it.is_malformed) {
                 continue;
             }
             for number in 1..=3 {
-                let mut host = Host::new([192, 0, 2, number].into(), &lab, &|| false);
+                let mut host = HostMatcher::new([192, 0, 2, number].into(), &resolver, &|| false);
                 let mut exclusions = exports.exclusions.iter();
                 let is_out = exclusions.any(|it| it.path == inner && host.is_excluded(it));
                 let mut own = exports.directories.iter().filter(|it| it.paths[0] == inner);
-                let rule = own.find_map(|it| Some(&it.rules[host.choose(&it.rules).ok()??]));
+                let rule = own.find_map(|it| Some(&it.rules[host.match_rules(&it.rules).ok()??]));
                 let only_reads = rule.is_some_and(|rule| !rule.options.writable);
                 assert!(is_out || only_reads, "node{number} can write with\n{text}");
             }
@@ -243,15 +252,15 @@ fn no_slip_of_one_key_that_breaks_an_entry_lets_its_hosts_write() {
 
 #[test]
 fn a_root_of_nfsv4_stays_the_root_however_its_entry_is_broken() {
-    let home = Home::new();
+    let test_dir = TestDir::new();
     for text in ["~/a *(ro, fsid=0)", "~/a -fsid=0\n *", "~/a *(ro) fsid=0"] {
-        assert!(home.exports(text).exclusions[0].is_root, "{text}");
+        assert!(test_dir.exports(text).exclusions[0].is_root, "{text}");
     }
 }
 
 #[test]
 fn at_a_reload_a_host_that_a_malformed_entry_adds_gets_no_other_entrys_options() {
-    let home = Home::new();
+    let test_dir = TestDir::new();
     for (first, next, expected) in [
         (
             "~/a node1",
@@ -267,14 +276,14 @@ fn at_a_reload_a_host_that_a_malformed_entry_adds_gets_no_other_entrys_options()
         ("~/a *(rw)", "~/a *(rw) node2(r0)", "~/a *(rw)"),
         ("~/a 192.0.2.0/24", "~/a node2(r0)", "~/a 192.0.2.0/24(ro)"),
     ] {
-        assert_eq!(home.served(&[first, next]), expected, "{next}");
-        assert_eq!(home.served(&[first, next, next]), expected, "{next}");
+        assert_eq!(test_dir.served(&[first, next]), expected, "{next}");
+        assert_eq!(test_dir.served(&[first, next, next]), expected, "{next}");
     }
 }
 
 #[test]
 fn at_a_reload_an_entry_that_does_not_parse_keeps_its_rules() {
-    let home = Home::new();
+    let test_dir = TestDir::new();
     let first = "~/a node1(rw)\n~/a node2(rw)\n\"~/b c\" node3(rw)";
     for (next, expected) in [
         ("~/a node1(r0)\n~/a node2", "~/a node1(rw) node2(ro)"),
@@ -291,18 +300,18 @@ fn at_a_reload_an_entry_that_does_not_parse_keeps_its_rules() {
         ("~/a node1(rw,sec=krb5p)", "!~/a:1"),
         ("\0", "~/a node1(rw) node2(rw) ~/b c node3(rw)"),
     ] {
-        assert_eq!(home.served(&[first, next]), expected, "{next}");
-        assert_eq!(home.served(&[first, next, next]), expected, "{next}");
+        assert_eq!(test_dir.served(&[first, next]), expected, "{next}");
+        assert_eq!(test_dir.served(&[first, next, next]), expected, "{next}");
     }
 }
 
 #[test]
 fn the_kept_entries_of_an_unreadable_file_do_not_overtake_those_before_them() {
-    let home = Home::new();
-    home.write("exports.d/wide.exports", "~/a 192.0.0.0/16(rw)");
-    let previous = home.exports("~/a 192.0.2.0/24").files;
-    home.write("exports.d/wide.exports", "\0");
-    let files = home.exports("~/a 192.0.2.0/24").files;
+    let test_dir = TestDir::new();
+    test_dir.write("exports.d/wide.exports", "~/a 192.0.0.0/16(rw)");
+    let previous = test_dir.exports("~/a 192.0.2.0/24").files;
+    test_dir.write("exports.d/wide.exports", "\0");
+    let files = test_dir.exports("~/a 192.0.2.0/24").files;
     let exports = plan(files.or_previous(&previous));
     let names = Vec::from_iter(exports.rules().map(|rule| &*rule.name));
     assert_eq!(names, ["192.0.2.0/24", "192.0.0.0/16"]);
@@ -310,29 +319,34 @@ fn the_kept_entries_of_an_unreadable_file_do_not_overtake_those_before_them() {
 
 #[test]
 fn a_host_that_can_be_looked_up_later_is_found() {
-    let home = Home::new();
-    home.write("exports", "~/a node1 @team *(rw)");
-    let exports = Exports::read_with(&home.0.path().join("exports"), &Offline);
-    assert!(exports.files.has_unresolved() && exports.files.look_up_again(&Offline).is_none());
-    let files = exports.files.look_up_again(&Lab::default()).unwrap();
+    let test_dir = TestDir::new();
+    test_dir.write("exports", "~/a node1 @team *(rw)");
+    let exports = Exports::read_with(&test_dir.0.path().join("exports"), &OfflineResolver);
+    assert!(
+        exports.files.has_unresolved() && exports.files.look_up_again(&OfflineResolver).is_none()
+    );
+    let files = exports
+        .files
+        .look_up_again(&FakeResolver::default())
+        .unwrap();
     let exports = plan(files);
     assert_eq!((exports.rules().count(), exports.errors()), (3, &[][..]));
 }
 
 #[test]
 fn reading_only_the_paths_enters_no_other_mount() {
-    let home = Home::new();
+    let test_dir = TestDir::new();
     // `/proc/self` is a symlink, on a mount of its own.
-    home.write("exports", "/proc/self/a *(bogus)\n  node1");
-    home.write("exports.d/b.exports", "\"/flitfs/b c\" \\\r\n node1");
-    let mut paths = Exports::read_paths(home.0.path().join("exports"));
+    test_dir.write("exports", "/proc/self/a *(bogus)\n  node1");
+    test_dir.write("exports.d/b.exports", "\"/flitfs/b c\" \\\r\n node1");
+    let mut paths = Exports::read_paths(test_dir.0.path().join("exports"));
     paths.dedup();
     assert_eq!(paths, ["/proc/self/a", "/flitfs/b c"].map(Path::new));
 }
 
 #[test]
 fn every_bad_path_is_reported() {
-    let error = Home::new()
+    let error = TestDir::new()
         .read("~/lost *\n~/a 192.0.2.0/24\n  node1(rw)\n~/exports *\n")
         .unwrap_err();
     let expected = [
@@ -352,30 +366,35 @@ fn every_bad_path_is_reported() {
 
 #[test]
 fn a_symlink_that_clients_could_have_made_is_not_followed() {
-    let home = Home::new();
-    std::os::unix::fs::symlink("../../b c", home.0.path().join("a/in/link")).unwrap();
-    assert!(home.read("~/a *(ro)\n~/a/in/link *").is_ok());
-    let error = home.read("~/a *(rw)\n~/a/in/link *").unwrap_err();
+    let test_dir = TestDir::new();
+    std::os::unix::fs::symlink("../../b c", test_dir.0.path().join("a/in/link")).unwrap();
+    assert!(test_dir.read("~/a *(ro)\n~/a/in/link *").is_ok());
+    let error = test_dir.read("~/a *(rw)\n~/a/in/link *").unwrap_err();
     assert!(error.starts_with("2: clients could have made"), "{error}");
     // Nor does it cost the directory that it points to its own export.
-    std::os::unix::fs::symlink("a/in/link", home.0.path().join("own")).unwrap();
+    std::os::unix::fs::symlink("a/in/link", test_dir.0.path().join("own")).unwrap();
     assert_eq!(
-        home.served(&["~/a *(rw)\n~/own *(rw)\n\"~/b c\" node1"]),
+        test_dir.served(&["~/a *(rw)\n~/own *(rw)\n\"~/b c\" node1"]),
         "~/a *(rw) ~/b c node1(ro) !~/a/in/link:123"
     );
 }
 
 #[test]
-fn what_is_no_exports_file_is_refused_at_once() {
-    assert!(Home::new().read("/\0a\0").unwrap_err().contains("UTF-16"));
+fn a_binary_huge_or_missing_file_is_refused() {
+    assert!(
+        TestDir::new()
+            .read("/\0a\0")
+            .unwrap_err()
+            .contains("UTF-16")
+    );
     let error = |path| Exports::read(path).unwrap_err().to_string();
     assert!(error("/dev/zero").contains("longer than 16 MiB"));
     assert!(error("/no/such").starts_with("/no/such: cannot read it"));
 }
 
 #[test]
-fn the_traps_of_the_format_work_as_in_nfsd_with_a_warning() {
-    let home = Home::new();
+fn surprising_entries_work_as_in_nfsd_with_a_warning() {
+    let test_dir = TestDir::new();
     for (text, warning, last) in [
         (
             "~/a node1 (rw)",
@@ -420,7 +439,7 @@ fn the_traps_of_the_format_work_as_in_nfsd_with_a_warning() {
             "*(rw,sync,secure,root_squash)",
         ),
     ] {
-        let read = home.read(text).unwrap();
+        let read = test_dir.read(text).unwrap();
         let first = read.lines().next().unwrap();
         assert!(
             first.starts_with("1: ") && first.contains(warning),
@@ -432,21 +451,22 @@ fn the_traps_of_the_format_work_as_in_nfsd_with_a_warning() {
 
 #[test]
 fn extra_files_follow_in_the_order_of_their_numbers() {
-    let home = Home::new();
+    let test_dir = TestDir::new();
     for (name, host) in [
         ("10.exports", 3),
         ("9.exports", 2),
         (".1.exports", 4),
         ("1.old", 5),
     ] {
-        home.write(&format!("exports.d/{name}"), &format!("~/a node{host}"));
+        test_dir.write(&format!("exports.d/{name}"), &format!("~/a node{host}"));
     }
-    let read = home.read("~/a node1").unwrap();
+    let read = test_dir.read("~/a node1").unwrap();
     let hosts: Vec<_> = read.lines().map(|line| &line[6..11]).collect();
     assert_eq!(hosts, ["node1", "node2", "node3"]);
-    home.write("exports.d/9.exports", "\n~/a *(x)");
+    test_dir.write("exports.d/9.exports", "\n~/a *(x)");
     assert!(
-        home.read("")
+        test_dir
+            .read("")
             .unwrap_err()
             .starts_with("~/exports.d/9.exports:2: ")
     );
@@ -454,7 +474,7 @@ fn extra_files_follow_in_the_order_of_their_numbers() {
 
 #[test]
 fn a_slow_file_is_awaited_at_a_start_and_its_late_text_serves_no_later_reload() {
-    let [starting, reloading] = [(); 2].map(|()| Home::new());
+    let [starting, reloading] = [(); 2].map(|()| TestDir::new());
     let [first, second] = [&starting, &reloading].map(|it| it.0.path().join("exports"));
     for file in [&first, &second] {
         mkfifoat(CWD, file, Mode::RWXU).unwrap();
@@ -477,15 +497,15 @@ fn a_slow_file_is_awaited_at_a_start_and_its_late_text_serves_no_later_reload() 
 
 #[test]
 fn reading_for_a_reload_leaves_the_directories_to_the_server() {
-    let home = Home::new();
-    assert_eq!(home.exports("~/missing 192.0.2.1").errors().len(), 1);
-    let again = Exports::read_again(home.0.path().join("exports"));
+    let test_dir = TestDir::new();
+    assert_eq!(test_dir.exports("~/missing 192.0.2.1").errors().len(), 1);
+    let again = Exports::read_again(test_dir.0.path().join("exports"));
     assert_eq!(again.errors(), []);
 }
 
 #[test]
-fn no_text_causes_a_panic() {
-    let (home, mut rng) = (Home::new(), fastrand::Rng::with_seed(1));
+fn no_corruption_of_an_exports_file_causes_a_panic() {
+    let (test_dir, mut rng) = (TestDir::new(), fastrand::Rng::with_seed(1));
     for _ in 0..300 {
         let mut text: Vec<char> = FILE.chars().collect();
         for _ in 0..4 {
@@ -494,7 +514,7 @@ fn no_text_causes_a_panic() {
                 .choice("\\\"()#-,=/@*[]\n\r 0é".chars().collect::<Vec<_>>())
                 .unwrap();
         }
-        let (Ok(said) | Err(said)) = home.read(&String::from_iter(text));
+        let (Ok(said) | Err(said)) = test_dir.read(&String::from_iter(text));
         assert!(!said.is_empty());
     }
 }

@@ -7,27 +7,27 @@ use flitfs_fs::LocalFs;
 use parking_lot::Mutex;
 use tracing::{error, info};
 
-use super::local::{Local, OPEN_HEAD_START, OPEN_PATIENCE, ensure_at};
-use super::{BoxError, Publisher, Stores};
+use super::open_directory::{OPEN_HANDOVER_AFTER, OPEN_TIMEOUT, OpenDirectory, ensure_at};
+use super::{BoxError, InstanceOpener, TableInstaller};
 use crate::Export;
 use crate::exports_file::find_directory;
+use crate::hang_guard::{HangGuard, NO_ANSWER};
 use crate::policy::{Advice, Clients, Exclusion};
-use crate::probes::{NO_ANSWER, Probes};
 
 pub(crate) struct DirectoryLoader {
-    pub(crate) publisher: Publisher,
-    opener: Arc<Opener>,
+    pub(crate) installer: TableInstaller,
+    reopener: Arc<Reopener>,
     /// What is served. It stays in service when it is renamed.
-    served: Option<Local>,
+    served: Option<OpenDirectory>,
     /// Why nothing is served, so that each cause is logged once.
     error: Option<String>,
-    checks: Probes<(), bool>,
-    opens: Probes<(), Result<Local, BoxError>>,
+    check_guard: HangGuard<(), bool>,
+    open_guard: HangGuard<(), Result<OpenDirectory, BoxError>>,
 }
 
-struct Opener {
+struct Reopener {
     path: PathBuf,
-    stores: Stores,
+    instance_opener: InstanceOpener,
     export: Box<dyn Fn(Arc<LocalFs>) -> Export + Send + Sync>,
     reopen: Mutex<Box<Reopen>>,
 }
@@ -37,47 +37,51 @@ type Reopen = dyn FnMut(&Path) -> Result<(LocalFs, [u8; 16]), BoxError> + Send;
 impl DirectoryLoader {
     /// `export` gives the terms on which a directory is served, but for its key.
     pub(crate) fn new(
-        publisher: Publisher,
+        installer: TableInstaller,
         path: &Path,
         export: impl Fn(Arc<LocalFs>) -> Export + Send + Sync + 'static,
         reopen: Box<Reopen>,
     ) -> Self {
         Self {
-            opener: Arc::new(Opener {
+            reopener: Arc::new(Reopener {
                 path: path.to_owned(),
-                stores: publisher.stores.clone(),
+                instance_opener: installer.instance_opener.clone(),
                 export: Box::new(export),
                 reopen: Mutex::new(reopen),
             }),
-            publisher,
+            installer,
             served: None,
             error: None,
-            checks: Probes::brief(),
-            opens: Probes::new(OPEN_HEAD_START, OPEN_PATIENCE),
+            check_guard: HangGuard::for_quick_tasks(),
+            open_guard: HangGuard::new(OPEN_HANDOVER_AFTER, OPEN_TIMEOUT),
         }
     }
 
     /// Serves the first directory.
     pub(crate) fn load(&mut self, fs: LocalFs, key: [u8; 16]) -> Result<(), BoxError> {
-        self.serve(self.opener.adopt(fs, key)?)
+        self.serve(self.reopener.open_store(fs, key)?)
     }
 
     pub(crate) fn refresh(&mut self) {
-        if let Some(local) = self.served.clone() {
-            if self.checks.run((), move || local.fs().is_in_place()) != Some(false) {
+        if let Some(directory) = self.served.clone() {
+            if self
+                .check_guard
+                .run((), move || directory.fs().is_in_place())
+                != Some(false)
+            {
                 return;
             }
             // The next one may have the same state directory.
-            self.publisher.suspend(&[Path::new("/")]);
-            if let Some(local) = self.served.take() {
-                local.retire(&self.opener.path).await_closing();
+            self.installer.suspend(&[Path::new("/")]);
+            if let Some(directory) = self.served.take() {
+                directory.into_closing(&self.reopener.path).await_closing();
             }
         }
-        let opener = self.opener.clone();
-        let opened = self.opens.run((), move || opener.reopen());
+        let reopener = self.reopener.clone();
+        let opened = self.open_guard.run((), move || reopener.reopen());
         let opened = opened.unwrap_or_else(|| Err(NO_ANSWER.into()));
-        let error = opened.and_then(|local| self.serve(local)).err();
-        let (error, path) = (error.map(|it| it.to_string()), &self.opener.path);
+        let error = opened.and_then(|directory| self.serve(directory)).err();
+        let (error, path) = (error.map(|it| it.to_string()), &self.reopener.path);
         match &error {
             None => info!("{path:?} is another directory than before, and is served"),
             Some(why) if error != self.error => {
@@ -89,16 +93,16 @@ impl DirectoryLoader {
         self.error = error;
     }
 
-    fn serve(&mut self, local: Local) -> Result<(), BoxError> {
-        let export = (self.opener.export)(local.fs()).served_from(local.store.clone());
-        let table = self.publisher.table(vec![export], Advice::COMMAND_LINE)?;
-        self.publisher.publish(table);
-        self.served = Some(local);
+    fn serve(&mut self, directory: OpenDirectory) -> Result<(), BoxError> {
+        let export = (self.reopener.export)(directory.fs()).served_from(directory.store.clone());
+        let table = self.installer.table(vec![export], Advice::COMMAND_LINE)?;
+        self.installer.install(table);
+        self.served = Some(directory);
         Ok(())
     }
 
     fn serve_nothing(&mut self) {
-        let table = self.publisher.table(Vec::new(), Advice::COMMAND_LINE);
+        let table = self.installer.table(Vec::new(), Advice::COMMAND_LINE);
         let mut table = table.expect("only an export can fail");
         table.exclusions.push(Exclusion {
             path: "/".into(),
@@ -106,23 +110,23 @@ impl DirectoryLoader {
             is_root: false,
             is_awaited: false,
         });
-        self.publisher.publish(table);
+        self.installer.install(table);
     }
 }
 
-impl Opener {
+impl Reopener {
     /// This waits for the file system.
-    fn reopen(&self) -> Result<Local, BoxError> {
+    fn reopen(&self) -> Result<OpenDirectory, BoxError> {
         find_directory(&self.path)?;
         let (fs, key) = self.reopen.lock()(&self.path)?;
         ensure_at(&fs, &self.path)?;
-        self.adopt(fs, key)
+        self.open_store(fs, key)
     }
 
-    fn adopt(&self, fs: LocalFs, key: [u8; 16]) -> Result<Local, BoxError> {
-        Local::new(fs, |fs| {
+    fn open_store(&self, fs: LocalFs, key: [u8; 16]) -> Result<OpenDirectory, BoxError> {
+        OpenDirectory::new(fs, |fs| {
             let export = (self.export)(fs).key(key);
-            Ok(self.stores.open(&export, &self.path, None)?)
+            Ok(self.instance_opener.open(&export, &self.path, None)?)
         })
     }
 }

@@ -9,38 +9,38 @@ use std::time::{Duration, Instant};
 use flitfs_fs::SharedState;
 use tracing::{error, info, warn};
 
-use super::Publisher;
-use super::directories::Directories;
+use super::TableInstaller;
+use super::directory_cache::DirectoryCache;
 use crate::export::{ExportTable, TableError};
-use crate::exports_file::{Directory, Files, Site};
+use crate::exports_file::{ExportedDirectory, MountedPath, ParsedFiles};
 use crate::metrics::ExportCounts;
-use crate::policy::{Advice, Clients, Rule, System};
-use crate::{Exports, Remark};
+use crate::policy::{Advice, Clients, Rule, SystemResolver};
+use crate::{Diagnostic, Exports};
 
 pub(crate) struct ExportsLoader {
-    pub(crate) publisher: Publisher,
-    directories: Directories,
+    pub(crate) installer: TableInstaller,
+    directories: DirectoryCache,
     /// Whether the server listens on loopback alone.
-    is_private: bool,
+    is_loopback_only: bool,
     /// What is in force.
     exports: Exports,
     /// A lookup of missing hosts that is under way, and the files that it is for.
-    lookup: Option<(Arc<Files>, JoinHandle<Option<Files>>)>,
+    lookup: Option<(Arc<ParsedFiles>, JoinHandle<Option<ParsedFiles>>)>,
     next_lookup: Instant,
 }
 
 impl ExportsLoader {
     /// Puts `exports` in force.
     pub(crate) fn new(
-        publisher: Publisher,
+        installer: TableInstaller,
         exports: &Exports,
         state: SharedState,
-        is_private: bool,
+        is_loopback_only: bool,
     ) -> Self {
         let mut loader = Self {
-            publisher,
-            directories: Directories::new(state),
-            is_private,
+            installer,
+            directories: DirectoryCache::new(state),
+            is_loopback_only,
             exports: exports.clone(),
             lookup: None,
             next_lookup: Instant::now() + LOOKUP_INTERVAL,
@@ -59,56 +59,56 @@ impl ExportsLoader {
 
     /// Catches up with the machine, and logs what that changes.
     pub(crate) fn refresh(&mut self, have_mounts_changed: bool) {
-        self.publisher.settle();
+        self.installer.retry_unresolved();
         let looked_up = self.poll_lookup();
         let latest = looked_up.as_ref().unwrap_or(&self.exports.files);
         let files = latest.resolve_again().map(Arc::new).or(looked_up);
-        let is_settled = files.is_none() && !have_mounts_changed && !self.exports.may_improve;
-        if is_settled && !self.directories.have_moved() {
+        let is_unchanged = files.is_none() && !have_mounts_changed && !self.exports.needs_retry;
+        if is_unchanged && !self.directories.have_moved() {
             self.directories.discard_late_opens();
             return;
         }
         let before = self.apply(files.unwrap_or_else(|| self.exports.files.clone()));
         let known: HashSet<_> = before.warnings().iter().chain(before.errors()).collect();
-        self.log(|remark| !known.contains(remark));
+        self.log(|diagnostic| !known.contains(diagnostic));
         let left_out: HashSet<_> = self.exports.left_out().collect();
         for path in before.left_out().filter(|it| !left_out.contains(it)) {
             info!("{path:?} is no longer left out");
         }
     }
 
-    fn load(&mut self, files: Arc<Files>) {
+    fn load(&mut self, files: Arc<ParsedFiles>) {
         // Even the same rules make connections look their names up again.
         self.directories.have_changed = true;
         self.apply(files);
         self.log(|_| true);
     }
 
-    fn log(&self, is_news: impl Fn(&&Remark) -> bool) {
-        for warning in self.exports.warnings().iter().filter(&is_news) {
+    fn log(&self, is_new: impl Fn(&&Diagnostic) -> bool) {
+        for warning in self.exports.warnings().iter().filter(&is_new) {
             warn!("{warning}");
         }
-        for error in self.exports.errors().iter().filter(&is_news) {
+        for error in self.exports.errors().iter().filter(&is_new) {
             error!("{error}");
         }
     }
 
     /// Puts in force what can be served of `files`, and returns what was in force before.
-    fn apply(&mut self, files: Arc<Files>) -> Exports {
+    fn apply(&mut self, files: Arc<ParsedFiles>) -> Exports {
         let mut refused: HashMap<PathBuf, String> = HashMap::new();
         let exports = loop {
-            let mut open = |sites: &[Site]| {
-                let mut sites = sites.to_vec();
-                sites.retain(|site| !refused.contains_key(&site.path));
-                let mut outcomes = self.directories.open_all(&sites, &mut self.publisher);
-                outcomes.extend(
+            let mut open = |targets: &[MountedPath]| {
+                let mut targets = targets.to_vec();
+                targets.retain(|target| !refused.contains_key(&target.path));
+                let mut results = self.directories.open_all(&targets, &mut self.installer);
+                results.extend(
                     refused
                         .iter()
                         .map(|(at, why)| (at.clone(), Err(why.clone()))),
                 );
-                outcomes
+                results
             };
-            let exports = Exports::plan(files.clone(), &self.exports.survey, &mut open);
+            let exports = Exports::plan(files.clone(), &self.exports.mount_snapshot, &mut open);
             if !self.directories.have_changed
                 && exports.directories == self.exports.directories
                 && exports.exclusions == self.exports.exclusions
@@ -117,7 +117,7 @@ impl ExportsLoader {
             }
             match self.table(&exports) {
                 Ok(table) => {
-                    self.publisher.publish(table);
+                    self.installer.install(table);
                     break exports;
                 }
                 Err(error) => _ = refused.insert(error.path.clone(), error.to_string()),
@@ -125,7 +125,7 @@ impl ExportsLoader {
         };
         self.directories.have_changed = false;
         self.directories.close_all_but(&exports.paths().collect());
-        if let Some(metrics) = self.publisher.service.metrics() {
+        if let Some(metrics) = self.installer.service.metrics() {
             metrics.set_exports(ExportCounts {
                 served: exports.paths().len(),
                 left_out: exports.left_out().len(),
@@ -136,14 +136,18 @@ impl ExportsLoader {
     }
 
     fn table(&self, exports: &Exports) -> Result<ExportTable, TableError> {
-        let export = |directory: &Directory| {
-            let (mut export, local) = self.directories.export(&directory.paths[0]);
+        let export = |directory: &ExportedDirectory| {
+            let (mut export, open) = self.directories.export(&directory.paths[0]);
             export.paths = directory.paths.clone();
-            export.rules = directory.rules.iter().map(|it| self.narrow(it)).collect();
-            export.served_from(local.store.clone())
+            export.rules = directory
+                .rules
+                .iter()
+                .map(|it| self.restrict_on_loopback(it))
+                .collect();
+            export.served_from(open.store.clone())
         };
         let served = exports.directories.iter().map(export).collect();
-        let mut table = self.publisher.table(served, Advice::EXPORTS_FILE)?;
+        let mut table = self.installer.table(served, Advice::EXPORTS_FILE)?;
         table.exclusions = exports.exclusions.clone();
         let mount_points = exports.directories.iter().flat_map(|it| &it.mount_points);
         table.mount_points = mount_points.cloned().collect();
@@ -151,9 +155,9 @@ impl ExportsLoader {
     }
 
     /// Whoever keeps a server to loopback does not mean `*` to let its other users claim any ID.
-    fn narrow(&self, rule: &Rule) -> Rule {
+    fn restrict_on_loopback(&self, rule: &Rule) -> Rule {
         let mut rule = rule.clone();
-        if self.is_private && rule.clients == Clients::Anyone {
+        if self.is_loopback_only && rule.clients == Clients::Anyone {
             rule.clients = Clients::OwnUsers;
         }
         rule
@@ -161,7 +165,7 @@ impl ExportsLoader {
 
     /// The files with the addresses of hosts that could not be looked up before, once there are
     /// any. The lookup has a thread of its own, as a name service that is down makes it slow.
-    fn poll_lookup(&mut self) -> Option<Arc<Files>> {
+    fn poll_lookup(&mut self) -> Option<Arc<ParsedFiles>> {
         if let Some((files, thread)) = self.lookup.take_if(|(_, thread)| thread.is_finished()) {
             self.next_lookup = Instant::now() + LOOKUP_INTERVAL;
             let is_current = Arc::ptr_eq(&files, &self.exports.files);
@@ -170,7 +174,7 @@ impl ExportsLoader {
         let is_due = self.lookup.is_none() && Instant::now() > self.next_lookup;
         if is_due && self.exports.files.has_unresolved() {
             let files = self.exports.files.clone();
-            let thread = thread::Builder::new().spawn(move || files.look_up_again(&System));
+            let thread = thread::Builder::new().spawn(move || files.look_up_again(&SystemResolver));
             self.lookup = Some((self.exports.files.clone(), thread.ok()?));
         }
         None

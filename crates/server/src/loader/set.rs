@@ -4,22 +4,22 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Publisher;
+use super::TableInstaller;
 use crate::export::Store;
+use crate::hang_guard::NO_ANSWER;
 use crate::policy::Advice;
-use crate::probes::NO_ANSWER;
 use crate::{Export, StartError};
 
 pub(crate) struct SetLoader {
     /// Each export comes before its store, so that it is the store that closes the file system.
     served: HashMap<PathBuf, (Export, Arc<Store>)>,
-    pub(crate) publisher: Publisher,
+    pub(crate) installer: TableInstaller,
 }
 
 impl SetLoader {
-    pub(crate) fn new(publisher: Publisher) -> Self {
+    pub(crate) fn new(installer: TableInstaller) -> Self {
         let served = HashMap::new();
-        Self { served, publisher }
+        Self { served, installer }
     }
 
     /// Puts `exports` in force, or else changes nothing.
@@ -35,8 +35,8 @@ impl SetLoader {
             entries.push(export.served_from(store.clone()));
             served.insert(export.path().to_owned(), (export, store));
         }
-        let table = self.publisher.table(entries, advice)?;
-        if let Err(path) = self.publisher.publish_whole(table) {
+        let table = self.installer.table(entries, advice)?;
+        if let Err(path) = self.installer.install_if_resolved(table) {
             let source = format!("the way to it cannot be looked up, or {NO_ANSWER}").into();
             return Err(StartError::Export { path, source });
         }
@@ -46,14 +46,14 @@ impl SetLoader {
 
     fn store_for(&self, export: &Export) -> Result<Arc<Store>, StartError> {
         let same_path = self.served.get(export.path());
-        let earlier = same_path.filter(|(earlier, _)| export.succeeds(earlier));
+        let earlier = same_path.filter(|(earlier, _)| export.is_same_export_as(earlier));
         let earlier = earlier.map(|(_, store)| store);
         if let Some(store) = earlier
             && store.settings == export.store_settings(Some(store))?
         {
             return Ok(store.clone());
         }
-        let stores = &self.publisher.stores;
-        Ok(stores.open(export, export.path(), earlier.map(Arc::as_ref))?)
+        let instance_opener = &self.installer.instance_opener;
+        Ok(instance_opener.open(export, export.path(), earlier.map(Arc::as_ref))?)
     }
 }

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::resolver::{Resolver, Unsure};
+use super::resolver::{LookupFailed, Resolver};
 use super::{Exclusion, Rule, wildcard};
 
 /// The hosts that an [`Export`](crate::Export) is for. An address or a network converts into this.
@@ -85,23 +85,23 @@ impl Clients {
 }
 
 /// A peer being matched. Nothing is looked up before a rule needs it, nor twice. That may wait.
-pub(crate) struct Host<'a> {
+pub(crate) struct HostMatcher<'a> {
     address: IpAddr,
     resolver: &'a dyn Resolver,
     is_own_user: &'a dyn Fn() -> bool,
-    names: Option<Result<Vec<String>, Unsure>>,
-    confirmed: HashMap<String, Verdict>,
-    memberships: HashMap<String, Verdict>,
-    is_unsure: bool,
+    names: Option<Result<Vec<String>, LookupFailed>>,
+    confirmed: HashMap<String, MatchResult>,
+    memberships: HashMap<String, MatchResult>,
+    has_failed_lookup: bool,
 }
 
-type Verdict = Result<bool, Unsure>;
+type MatchResult = Result<bool, LookupFailed>;
 
 /// The position of the rule that names a host. If a failed lookup leaves it without one, the
 /// positions of the rules that could not be decided.
 pub(crate) type Choice = Result<Option<usize>, Vec<usize>>;
 
-impl<'a> Host<'a> {
+impl<'a> HostMatcher<'a> {
     pub(crate) fn new(
         address: IpAddr,
         resolver: &'a dyn Resolver,
@@ -114,7 +114,7 @@ impl<'a> Host<'a> {
             names: None,
             confirmed: HashMap::new(),
             memberships: HashMap::new(),
-            is_unsure: false,
+            has_failed_lookup: false,
         }
     }
 
@@ -122,16 +122,16 @@ impl<'a> Host<'a> {
     ///
     /// A lookup that fails must not win a host more than it would have had. So a rule that comes
     /// after one that could not be decided counts only if it allows no more.
-    pub(crate) fn choose(&mut self, rules: &[Rule]) -> Choice {
+    pub(crate) fn match_rules(&mut self, rules: &[Rule]) -> Choice {
         let mut undecided: Vec<usize> = Vec::new();
         for (position, rule) in rules.iter().enumerate() {
             let is_safe = |&earlier: &usize| rule.options.is_within(&rules[earlier].options);
-            match self.is_among(&rule.clients) {
+            match self.matches(&rule.clients) {
                 Ok(false) => {}
                 Ok(true) if undecided.iter().all(is_safe) => return Ok(Some(position)),
                 Ok(true) => break,
-                Err(Unsure) => {
-                    self.is_unsure = true;
+                Err(LookupFailed) => {
+                    self.has_failed_lookup = true;
                     undecided.push(position);
                 }
             }
@@ -142,11 +142,11 @@ impl<'a> Host<'a> {
     /// Whether the first client that names this host is left out, or could be.
     pub(crate) fn is_excluded(&mut self, exclusion: &Exclusion) -> bool {
         for (clients, is_served) in &exclusion.clients {
-            match self.is_among(clients) {
+            match self.matches(clients) {
                 Ok(false) => {}
                 Ok(true) => return !is_served,
-                Err(Unsure) => {
-                    self.is_unsure = true;
+                Err(LookupFailed) => {
+                    self.has_failed_lookup = true;
                     if !is_served {
                         return true;
                     }
@@ -162,22 +162,22 @@ impl<'a> Host<'a> {
     }
 
     /// Whether a lookup has failed.
-    pub(crate) fn is_unsure(&self) -> bool {
-        self.is_unsure
+    pub(crate) fn has_failed_lookup(&self) -> bool {
+        self.has_failed_lookup
     }
 
-    fn is_among(&mut self, clients: &Clients) -> Verdict {
+    fn matches(&mut self, clients: &Clients) -> MatchResult {
         match clients {
             Clients::Host(addresses) => Ok(addresses.contains(&self.address)),
             Clients::Network(network) => Ok(network.contains(&self.address)),
             Clients::Wildcard(pattern) => {
                 let names = self.names()?.into_iter();
-                self.has_any(names.filter(|name| wildcard::matches(pattern, name)))
+                self.confirms_any(names.filter(|name| wildcard::matches(pattern, name)))
             }
             Clients::Netgroup(group) => {
                 if !self.memberships.contains_key(group) {
-                    let verdict = self.is_member(group);
-                    self.memberships.insert(group.clone(), verdict);
+                    let result = self.is_member(group);
+                    self.memberships.insert(group.clone(), result);
                 }
                 self.memberships[group]
             }
@@ -187,7 +187,7 @@ impl<'a> Host<'a> {
     }
 
     /// A member is an address, a name, or a name without its domain.
-    fn is_member(&mut self, group: &str) -> Verdict {
+    fn is_member(&mut self, group: &str) -> MatchResult {
         let members = self.resolver.netgroup(group)?;
         if members.iter().any(|it| it.parse() == Ok(self.address)) {
             return Ok(true);
@@ -196,26 +196,26 @@ impl<'a> Host<'a> {
         let short = names.iter().filter_map(|name| name.split('.').next());
         let spellings: Vec<&str> = names.iter().map(String::as_str).chain(short).collect();
         let is_ours = |it: &String| spellings.iter().any(|name| name.eq_ignore_ascii_case(it));
-        self.has_any(members.into_iter().filter(is_ours))
+        self.confirms_any(members.into_iter().filter(is_ours))
     }
 
-    fn names(&mut self) -> Result<Vec<String>, Unsure> {
+    fn names(&mut self) -> Result<Vec<String>, LookupFailed> {
         let look_up = || self.resolver.names(self.address);
         self.names.get_or_insert_with(look_up).clone()
     }
 
     /// Whether one of `names` leads to this host's address.
-    fn has_any(&mut self, names: impl Iterator<Item = String>) -> Verdict {
-        let mut verdict = Ok(false);
+    fn confirms_any(&mut self, names: impl Iterator<Item = String>) -> MatchResult {
+        let mut result = Ok(false);
         for name in names {
             let confirm =
                 |name: &String| Ok(self.resolver.addresses(name)?.contains(&self.address));
             match *self.confirmed.entry(name).or_insert_with_key(confirm) {
                 Ok(true) => return Ok(true),
                 Ok(false) => {}
-                Err(Unsure) => verdict = Err(Unsure),
+                Err(LookupFailed) => result = Err(LookupFailed),
             }
         }
-        verdict
+        result
     }
 }

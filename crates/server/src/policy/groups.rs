@@ -11,12 +11,12 @@ use super::sys;
 
 /// The groups of the users who called lately.
 pub(crate) struct ManagedGroups {
-    users: RwLock<HashMap<u32, Known>>,
+    users: RwLock<HashMap<u32, CachedGroups>>,
     workers: Workers,
 }
 
 #[derive(Default)]
-struct Known {
+struct CachedGroups {
     /// The groups, and until when they hold.
     groups: Option<(Arc<[u32]>, Instant)>,
     /// Held during a lookup, so that a user's calls share it.
@@ -43,14 +43,14 @@ impl ManagedGroups {
     }
 
     async fn look_up(&self, uid: u32) -> Arc<[u32]> {
-        let looking_up = self.update(uid, |known| known.looking_up.clone());
+        let looking_up = self.update(uid, |cached| cached.looking_up.clone());
         let _looking_up = looking_up.lock().await;
         if let Some(groups) = self.cached(uid) {
             return groups;
         }
         let found = self.workers.run(move || sys::groups_of(uid)).await;
-        self.update(uid, |known| {
-            let (groups, lifetime) = match (found, known.groups.take()) {
+        self.update(uid, |cached| {
+            let (groups, lifetime) = match (found, cached.groups.take()) {
                 (Some(groups), _) => (groups.into(), LIFETIME),
                 (None, Some((groups, _))) => (groups, RETRY_INTERVAL),
                 (None, None) => {
@@ -59,14 +59,14 @@ impl ManagedGroups {
                 }
             };
             // What was found may be older than a reload that has come meanwhile.
-            if Arc::ptr_eq(&known.looking_up, &looking_up) {
-                known.groups = Some((groups.clone(), Instant::now() + lifetime));
+            if Arc::ptr_eq(&cached.looking_up, &looking_up) {
+                cached.groups = Some((groups.clone(), Instant::now() + lifetime));
             }
             groups
         })
     }
 
-    fn update<T>(&self, uid: u32, update: impl FnOnce(&mut Known) -> T) -> T {
+    fn update<T>(&self, uid: u32, update: impl FnOnce(&mut CachedGroups) -> T) -> T {
         let mut users = self.users.write();
         if users.len() >= USERS_MAX {
             users.clear();

@@ -42,7 +42,7 @@ impl User {
 
 /// An export's rules for turning credentials into identities.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) struct Identities {
+pub(crate) struct SquashRules {
     pub(super) squash: Squash,
     pub(super) squash_user: User,
     pub(super) squash_groups: Vec<u32>,
@@ -64,7 +64,7 @@ enum Groups<'a> {
     Mapped(Box<[u32]>),
 }
 
-impl Identities {
+impl SquashRules {
     pub(super) const DEFAULT: Self = Self {
         squash: Squash::Root,
         squash_user: User::NOBODY,
@@ -74,7 +74,7 @@ impl Identities {
     };
 
     /// Whether a caller could become the ID that system calls take to mean "leave as it is".
-    pub(crate) fn has_no_id(&self) -> bool {
+    pub(crate) fn uses_invalid_id(&self) -> bool {
         let users = [self.squash_user, self.anonymous];
         users.iter().any(|it| it.uid == NO_ID || it.gid == NO_ID)
             || self.squash_groups.contains(&NO_ID)
@@ -122,7 +122,7 @@ impl Identities {
                 squashed(true)
             }
             (_, Credential::Sys(claim)) if claim.uid != NO_ID => {
-                self.believe(claim, groups.unwrap_or(&claim.groups))
+                self.map_claimed_ids(claim, groups.unwrap_or(&claim.groups))
             }
             _ => Identity {
                 user: self.anonymous,
@@ -132,7 +132,7 @@ impl Identities {
         }
     }
 
-    fn believe<'a>(&self, claim: &SysCredential, groups: &'a [u32]) -> Identity<'a> {
+    fn map_claimed_ids<'a>(&self, claim: &SysCredential, groups: &'a [u32]) -> Identity<'a> {
         let group = |gid| match gid {
             0 if self.squash == Squash::Root => self.squash_user.gid,
             NO_ID => self.anonymous.gid,

@@ -15,12 +15,12 @@ use std::path::PathBuf;
 
 pub(crate) use self::advice::Advice;
 pub use self::clients::Clients;
-pub(crate) use self::clients::{Choice, Host};
+pub(crate) use self::clients::{Choice, HostMatcher};
 pub(crate) use self::groups::ManagedGroups;
-pub(crate) use self::identity::{Identities, Identity, NO_ID};
+pub(crate) use self::identity::{Identity, NO_ID, SquashRules};
 pub use self::identity::{Squash, User};
 pub use self::options::Options;
-pub(crate) use self::resolver::{Deferred, Resolver, System};
+pub(crate) use self::resolver::{DryRunResolver, Resolver, SystemResolver};
 
 /// One client of an export.
 #[derive(Clone, Debug, Eq, PartialEq)]

@@ -1,6 +1,6 @@
 //! The terms on which a client has an export.
 
-use super::{Advice, Identities, Squash, User};
+use super::{Advice, Squash, SquashRules, User};
 
 /// What a client of an [`Export`](crate::Export) may do, and who its callers count as.
 ///
@@ -18,7 +18,7 @@ pub struct Options {
     pub(crate) fsid: Option<u64>,
     pub(crate) needs_credentials: bool,
     pub(crate) mounts_as_root: bool,
-    pub(crate) identities: Identities,
+    pub(crate) identities: SquashRules,
     pub(crate) advice: &'static Advice,
 }
 
@@ -35,7 +35,7 @@ impl Options {
             fsid: None,
             needs_credentials: true,
             mounts_as_root: false,
-            identities: Identities::DEFAULT,
+            identities: SquashRules::DEFAULT,
             advice: Advice::LIBRARY,
         }
     }

@@ -7,62 +7,62 @@ use super::sys;
 
 /// Every method may wait for the network.
 pub(crate) trait Resolver {
-    fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, Unsure>;
+    fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, LookupFailed>;
 
     /// What `address` claims to be called, aliases included.
-    fn names(&self, address: IpAddr) -> Result<Vec<String>, Unsure>;
+    fn names(&self, address: IpAddr) -> Result<Vec<String>, LookupFailed>;
 
     /// The hosts of a netgroup.
-    fn netgroup(&self, name: &str) -> Result<Vec<String>, Unsure>;
+    fn netgroup(&self, name: &str) -> Result<Vec<String>, LookupFailed>;
 }
 
 /// A lookup gave no answer that can be relied on.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Unsure;
+pub(crate) struct LookupFailed;
 
 /// Whatever `/etc/nsswitch.conf` names.
-pub(crate) struct System;
+pub(crate) struct SystemResolver;
 
-impl Resolver for System {
-    fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, Unsure> {
-        let found = (name, 0).to_socket_addrs().map_err(|_| Unsure)?;
+impl Resolver for SystemResolver {
+    fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, LookupFailed> {
+        let found = (name, 0).to_socket_addrs().map_err(|_| LookupFailed)?;
         Ok(found.map(|addr| addr.ip().to_canonical()).collect())
     }
 
-    fn names(&self, address: IpAddr) -> Result<Vec<String>, Unsure> {
-        sys::host_names(address).ok_or(Unsure)
+    fn names(&self, address: IpAddr) -> Result<Vec<String>, LookupFailed> {
+        sys::host_names(address).ok_or(LookupFailed)
     }
 
-    fn netgroup(&self, name: &str) -> Result<Vec<String>, Unsure> {
-        sys::netgroup_hosts(name).ok_or(Unsure)
+    fn netgroup(&self, name: &str) -> Result<Vec<String>, LookupFailed> {
+        sys::netgroup_hosts(name).ok_or(LookupFailed)
     }
 }
 
 /// Looks nothing up, and notes whether it was asked to.
 #[derive(Default)]
-pub(crate) struct Deferred(Cell<bool>);
+pub(crate) struct DryRunResolver(Cell<bool>);
 
-impl Deferred {
+impl DryRunResolver {
     pub(crate) fn was_asked(&self) -> bool {
         self.0.get()
     }
 
-    fn defer<T>(&self) -> Result<T, Unsure> {
+    fn defer<T>(&self) -> Result<T, LookupFailed> {
         self.0.set(true);
-        Err(Unsure)
+        Err(LookupFailed)
     }
 }
 
-impl Resolver for Deferred {
-    fn addresses(&self, _: &str) -> Result<Vec<IpAddr>, Unsure> {
+impl Resolver for DryRunResolver {
+    fn addresses(&self, _: &str) -> Result<Vec<IpAddr>, LookupFailed> {
         self.defer()
     }
 
-    fn names(&self, _: IpAddr) -> Result<Vec<String>, Unsure> {
+    fn names(&self, _: IpAddr) -> Result<Vec<String>, LookupFailed> {
         self.defer()
     }
 
-    fn netgroup(&self, _: &str) -> Result<Vec<String>, Unsure> {
+    fn netgroup(&self, _: &str) -> Result<Vec<String>, LookupFailed> {
         self.defer()
     }
 }

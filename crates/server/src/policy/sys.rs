@@ -35,8 +35,11 @@ pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
     };
     // SAFETY: the strings lie in `buffer`, and so does the list of aliases, which ends with a null.
     let names = unsafe {
-        let aliases = (0..).map_while(|position| text(*entry.h_aliases.add(position)));
-        text(entry.h_name).into_iter().chain(aliases).collect()
+        let aliases = (0..).map_while(|position| copy_string(*entry.h_aliases.add(position)));
+        copy_string(entry.h_name)
+            .into_iter()
+            .chain(aliases)
+            .collect()
     };
     Some(names)
 }
@@ -65,7 +68,7 @@ pub(super) fn netgroup_hosts(group: &str) -> Option<Vec<String>> {
     unsafe {
         let exists = setnetgrent(group.as_ptr()) == 1;
         while exists && getnetgrent(&mut host, &mut user, &mut domain) == 1 {
-            hosts.extend(text(host));
+            hosts.extend(copy_string(host));
         }
         endnetgrent();
         exists.then_some(hosts)
@@ -100,7 +103,7 @@ pub(super) fn groups_of(uid: u32) -> Option<Vec<u32>> {
 /// # Safety
 ///
 /// `string` is null or ends with a NUL.
-unsafe fn text(string: *const c_char) -> Option<String> {
+unsafe fn copy_string(string: *const c_char) -> Option<String> {
     // SAFETY: the caller's promise.
     (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into())
 }

@@ -2,17 +2,17 @@ use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::resolver::Unsure;
+use super::resolver::LookupFailed;
 use super::*;
 
-/// A name service in which 192.0.2.N is `nodeN.lab.example`, with some exceptions.
+/// A name service in which 192.0.2.N is `nodeN.resolver.example`, with some exceptions.
 #[derive(Default)]
-pub(crate) struct Lab {
+pub(crate) struct FakeResolver {
     lookups: Cell<usize>,
 }
 
-/// Claims to be `node1.lab.example`.
-const LIAR: u8 = 66;
+/// Claims to be `node1.resolver.example`.
+const FORGES_NAME: u8 = 66;
 /// Its name cannot be looked up just now.
 pub(crate) const TIMES_OUT: u8 = 77;
 const NAMELESS: u8 = 88;
@@ -21,46 +21,46 @@ fn node(number: u8) -> IpAddr {
     [192, 0, 2, number].into()
 }
 
-impl Resolver for Lab {
-    fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, Unsure> {
+impl Resolver for FakeResolver {
+    fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, LookupFailed> {
         self.lookups.set(self.lookups.get() + 1);
         let number = name.trim_end_matches(".lab.example").strip_prefix("node");
         let number = number.and_then(|it| it.parse().ok());
-        Ok(vec![node(number.ok_or(Unsure)?)])
+        Ok(vec![node(number.ok_or(LookupFailed)?)])
     }
 
-    fn names(&self, address: IpAddr) -> Result<Vec<String>, Unsure> {
+    fn names(&self, address: IpAddr) -> Result<Vec<String>, LookupFailed> {
         self.lookups.set(self.lookups.get() + 1);
         match (1..=99).find(|&number| node(number) == address) {
-            Some(LIAR) => Ok(vec!["node1.lab.example".into()]),
-            Some(TIMES_OUT) => Err(Unsure),
+            Some(FORGES_NAME) => Ok(vec!["node1.lab.example".into()]),
+            Some(TIMES_OUT) => Err(LookupFailed),
             Some(NAMELESS) | None => Ok(Vec::new()),
             Some(number) => Ok(vec![format!("node{number}.lab.example")]),
         }
     }
 
-    fn netgroup(&self, name: &str) -> Result<Vec<String>, Unsure> {
+    fn netgroup(&self, name: &str) -> Result<Vec<String>, LookupFailed> {
         let members = ["node1", "node2.lab.example", "192.0.2.88", "-"];
         (name == "team")
             .then(|| members.map(String::from).into())
-            .ok_or(Unsure)
+            .ok_or(LookupFailed)
     }
 }
 
 /// A name service that is down.
-pub(crate) struct Offline;
+pub(crate) struct OfflineResolver;
 
-impl Resolver for Offline {
-    fn addresses(&self, _: &str) -> Result<Vec<IpAddr>, Unsure> {
-        Err(Unsure)
+impl Resolver for OfflineResolver {
+    fn addresses(&self, _: &str) -> Result<Vec<IpAddr>, LookupFailed> {
+        Err(LookupFailed)
     }
 
-    fn names(&self, _: IpAddr) -> Result<Vec<String>, Unsure> {
-        Err(Unsure)
+    fn names(&self, _: IpAddr) -> Result<Vec<String>, LookupFailed> {
+        Err(LookupFailed)
     }
 
-    fn netgroup(&self, _: &str) -> Result<Vec<String>, Unsure> {
-        Err(Unsure)
+    fn netgroup(&self, _: &str) -> Result<Vec<String>, LookupFailed> {
+        Err(LookupFailed)
     }
 }
 
@@ -74,67 +74,80 @@ pub(crate) fn rule(clients: Clients, writable: bool) -> Rule {
     }
 }
 
-pub(crate) fn lab_hosts(writable: bool) -> Rule {
+pub(crate) fn wildcard_rule(writable: bool) -> Rule {
     rule(Clients::Wildcard("*.lab.example".into()), writable)
 }
 
-fn choose(number: u8, rules: &[Rule]) -> Option<usize> {
-    Host::new(node(number), &Lab::default(), &|| false)
-        .choose(rules)
+fn match_rules(number: u8, rules: &[Rule]) -> Option<usize> {
+    HostMatcher::new(node(number), &FakeResolver::default(), &|| false)
+        .match_rules(rules)
         .ok()?
 }
 
 #[test]
 fn a_name_counts_only_if_it_leads_back_to_the_address() {
-    let chosen = [1, LIAR, NAMELESS].map(|host| choose(host, &[lab_hosts(true)]));
+    let chosen = [1, FORGES_NAME, NAMELESS].map(|host| match_rules(host, &[wildcard_rule(true)]));
     assert_eq!(chosen, [Some(0), None, None]);
 }
 
 #[test]
-fn a_netgroup_has_names_short_names_and_addresses() {
+fn a_netgroup_matches_names_short_names_and_addresses() {
     let rules = [rule(Clients::Netgroup("team".into()), true)];
-    let is_member = [1, 2, NAMELESS, 3, LIAR].map(|host| choose(host, &rules).is_some());
+    let is_member =
+        [1, 2, NAMELESS, 3, FORGES_NAME].map(|host| match_rules(host, &rules).is_some());
     assert_eq!(is_member, [true, true, true, false, false]);
 }
 
 #[test]
-fn a_lookup_that_fails_never_wins_more_access() {
+fn a_failed_lookup_never_gives_a_host_more_access() {
     let anyone = |writable| rule(Clients::Anyone, writable);
     assert_eq!(
-        choose(TIMES_OUT, &[lab_hosts(true), anyone(false)]),
+        match_rules(TIMES_OUT, &[wildcard_rule(true), anyone(false)]),
         Some(1)
     );
-    assert_eq!(choose(TIMES_OUT, &[lab_hosts(false), anyone(true)]), None);
-    assert_eq!(choose(NAMELESS, &[lab_hosts(false), anyone(true)]), Some(1));
+    assert_eq!(
+        match_rules(TIMES_OUT, &[wildcard_rule(false), anyone(true)]),
+        None
+    );
+    assert_eq!(
+        match_rules(NAMELESS, &[wildcard_rule(false), anyone(true)]),
+        Some(1)
+    );
     let lost = rule(Clients::Netgroup("lost".into()), false);
-    assert_eq!(choose(1, &[lost, anyone(true)]), None);
+    assert_eq!(match_rules(1, &[lost, anyone(true)]), None);
 }
 
 #[test]
-fn a_lookup_that_fails_wins_no_other_identity() {
+fn a_failed_lookup_never_gives_a_host_another_identity() {
     let root = User { uid: 0, gid: 0 };
     let plain = rule(Clients::Anyone, true);
-    let terms = || plain.options.clone();
+    let plain_options = || plain.options.clone();
     for (options, expected) in [
-        (terms(), Some(1)),
-        (terms().squash_to(root), None),
-        (terms().squash_groups([0]), None),
-        (terms().anonymous(root), None),
+        (plain_options(), Some(1)),
+        (plain_options().squash_to(root), None),
+        (plain_options().squash_groups([0]), None),
+        (plain_options().anonymous(root), None),
     ] {
         let mut anyone = plain.clone();
         anyone.options = options;
-        assert_eq!(choose(TIMES_OUT, &[lab_hosts(true), anyone]), expected);
+        assert_eq!(
+            match_rules(TIMES_OUT, &[wildcard_rule(true), anyone]),
+            expected
+        );
     }
 }
 
 #[test]
 fn names_are_looked_up_once_and_only_for_a_rule_that_needs_them() {
-    let lab = Lab::default();
-    let mut host = Host::new(node(1), &lab, &|| false);
-    _ = host.choose(&[rule(Clients::Host(vec![node(1)]), true), lab_hosts(true)]);
-    assert_eq!((lab.lookups.get(), host.was_looked_up()), (0, false));
-    (0..3).for_each(|_| _ = host.choose(&[lab_hosts(true)]));
-    assert_eq!((lab.lookups.get(), host.was_looked_up()), (2, true));
+    let resolver = FakeResolver::default();
+    let mut host = HostMatcher::new(node(1), &resolver, &|| false);
+    _ = host.match_rules(&[
+        rule(Clients::Host(vec![node(1)]), true),
+        wildcard_rule(true),
+    ]);
+    assert_eq!((resolver.lookups.get(), host.was_looked_up()), (0, false));
+    (0..3).for_each(|_| _ = host.match_rules(&[wildcard_rule(true)]));
+    assert_eq!((resolver.lookups.get(), host.was_looked_up()), (2, true));
 }
 
 #[tokio::test]

@@ -8,11 +8,11 @@ pub(super) fn matches(pattern: &str, name: &str) -> bool {
     while let [first, rest @ ..] = name {
         if let [b'*', after @ ..] = pattern {
             (pattern, star) = (after, Some((after, rest)));
-        } else if let Some(after) = take(pattern, *first) {
+        } else if let Some(after) = match_one(pattern, *first) {
             (pattern, name) = (after, rest);
-        } else if let Some((after, untaken)) = star {
-            (pattern, name) = (after, untaken);
-            star = untaken.get(1..).map(|rest| (after, rest));
+        } else if let Some((after, unmatched)) = star {
+            (pattern, name) = (after, unmatched);
+            star = unmatched.get(1..).map(|rest| (after, rest));
         } else {
             return false;
         }
@@ -21,7 +21,7 @@ pub(super) fn matches(pattern: &str, name: &str) -> bool {
 }
 
 /// The rest of `pattern`, if its first item matches `byte`.
-fn take(pattern: &[u8], byte: u8) -> Option<&[u8]> {
+fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
     let (&first, rest) = pattern.split_first()?;
     if first != b'[' {
         return (first == b'?' || first == byte).then_some(rest);

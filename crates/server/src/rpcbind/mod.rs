@@ -10,16 +10,16 @@ use flitfs_nfs::rpcbind::{Mapping, UniversalAddress};
 use flitfs_nfs::{mount, v3, v4};
 
 use self::registration::Registration;
-use self::responder::Responder;
+use self::responder::BuiltinRpcbind;
 use crate::Server;
 
 /// Lets `showmount` and NFSv3 mounts find a server without being told its port, until it is dropped.
 #[must_use = "the server is withdrawn when this is dropped"]
-pub struct Announcement(Means);
+pub struct Announcement(Mechanism);
 
-enum Means {
+enum Mechanism {
     Registration { _held: Registration },
-    Responder { _held: Responder },
+    BuiltinRpcbind { _held: BuiltinRpcbind },
 }
 
 /// Why a server cannot be found through port 111.
@@ -56,29 +56,29 @@ impl Server {
     /// Registers with the rpcbind of this machine. If none is running, answers on port 111 of the
     /// server's addresses, which takes privilege. Another server's registration is never replaced.
     pub fn announce(&self) -> Result<Announcement, AnnounceError> {
-        let entries = Entry::all(self.addresses(), self.ports().tcp, self.serves_tcp);
-        let has_port_alone = self.addresses().iter().any(IpAddr::is_unspecified);
-        let means = match Registration::new(&entries, has_port_alone)? {
-            Some(_held) => Means::Registration { _held },
+        let entries = ProgramEntry::all(self.addresses(), self.ports().tcp, self.serves_tcp);
+        let owns_port_everywhere = self.addresses().iter().any(IpAddr::is_unspecified);
+        let mechanism = match Registration::new(&entries, owns_port_everywhere)? {
+            Some(_held) => Mechanism::Registration { _held },
             None => {
-                let _held = Responder::start(self.rpc(), self.addresses(), entries)?;
-                Means::Responder { _held }
+                let _held = BuiltinRpcbind::start(self.rpc(), self.addresses(), entries)?;
+                Mechanism::BuiltinRpcbind { _held }
             }
         };
-        Ok(Announcement(means))
+        Ok(Announcement(mechanism))
     }
 }
 
 impl Announcement {
     /// Whether the server is registered with rpcbind, rather than answering in its place.
     pub fn is_registration(&self) -> bool {
-        matches!(self.0, Means::Registration { .. })
+        matches!(self.0, Mechanism::Registration { .. })
     }
 }
 
 /// A version of a program, on TCP over one version of IP.
 #[derive(Clone)]
-struct Entry {
+struct ProgramEntry {
     program: u32,
     version: u32,
     netid: &'static str,
@@ -87,7 +87,7 @@ struct Entry {
     address: String,
 }
 
-impl Entry {
+impl ProgramEntry {
     fn all(addresses: &[IpAddr], port: u16, has_nfs: bool) -> Vec<Self> {
         let nfs = [(v3::PROGRAM, v3::VERSION), (v4::PROGRAM, v4::VERSION)];
         let nfs = nfs.into_iter().filter(|_| has_nfs);

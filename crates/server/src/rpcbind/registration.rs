@@ -12,19 +12,19 @@ use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, Procedure};
 use flitfs_xdr::List;
 use tokio::net::TcpStream;
 
-use super::{AnnounceError, Entry};
+use super::{AnnounceError, ProgramEntry};
 
 /// The entries that are to be withdrawn when this is dropped.
-pub(super) struct Registration(Vec<Entry>);
+pub(super) struct Registration(Vec<ProgramEntry>);
 
 impl Registration {
     /// Returns `None` if no rpcbind is running.
     ///
     /// An entry for our own port is left from a server that was killed, or is that of one on another
-    /// address. It becomes ours to withdraw only if we `has_port_alone`.
+    /// address. It becomes ours to withdraw only if we `owns_port_everywhere`.
     pub(super) fn new(
-        entries: &[Entry],
-        has_port_alone: bool,
+        entries: &[ProgramEntry],
+        owns_port_everywhere: bool,
     ) -> Result<Option<Self>, AnnounceError> {
         let mut registration = Self(Vec::new());
         let is_running = block_on(async {
@@ -32,7 +32,7 @@ impl Registration {
                 return Ok(false);
             };
             registration
-                .register(&rpcbind, entries, has_port_alone)
+                .register(&rpcbind, entries, owns_port_everywhere)
                 .await
                 .map(|()| true)
         })??;
@@ -42,8 +42,8 @@ impl Registration {
     async fn register(
         &mut self,
         rpcbind: &Client,
-        entries: &[Entry],
-        has_port_alone: bool,
+        entries: &[ProgramEntry],
+        owns_port_everywhere: bool,
     ) -> Result<(), AnnounceError> {
         let dump = call(rpcbind, &Dump).await.map_err(AnnounceError::Rpcbind)?;
         let present = mappings(&dump).map_err(AnnounceError::Rpcbind)?;
@@ -61,7 +61,7 @@ impl Registration {
             if is_new {
                 set(rpcbind, entry).await.map_err(AnnounceError::Rpcbind)?;
             }
-            if is_new || has_port_alone {
+            if is_new || owns_port_everywhere {
                 self.0.push(entry.clone());
             }
         }
@@ -132,12 +132,12 @@ async fn connect() -> Option<Client> {
     None
 }
 
-fn is_same(mapping: &Mapping, entry: &Entry) -> bool {
+fn is_same(mapping: &Mapping, entry: &ProgramEntry) -> bool {
     (mapping.program, mapping.version, mapping.netid)
         == (entry.program, entry.version, entry.netid.as_bytes())
 }
 
-async fn set(rpcbind: &Client, entry: &Entry) -> io::Result<()> {
+async fn set(rpcbind: &Client, entry: &ProgramEntry) -> io::Result<()> {
     let reply = call(rpcbind, &Set(entry.mapping())).await?;
     if reply.decode().map_err(io::Error::other)? {
         Ok(())

@@ -16,20 +16,20 @@ use flitfs_runtime::descriptor_limit;
 use flitfs_xdr::{Decoder, Encode, List, Message};
 use tokio::sync::watch;
 
-use super::{AnnounceError, Entry, netid};
+use super::{AnnounceError, ProgramEntry, netid};
 
 /// Keeps port 111 served until it is dropped.
-pub(super) struct Responder {
+pub(super) struct BuiltinRpcbind {
     listeners: Vec<Listener>,
     /// Dropping it ends the open connections.
     _serving: watch::Sender<()>,
 }
 
-impl Responder {
+impl BuiltinRpcbind {
     pub(super) fn start(
         server: &Server,
         addresses: &[IpAddr],
-        entries: Vec<Entry>,
+        entries: Vec<ProgramEntry>,
     ) -> Result<Self, AnnounceError> {
         let addrs = addresses.iter().map(|&ip| (ip, rpcbind::PORT).into());
         Self::listen(server, addrs, entries)
@@ -38,10 +38,10 @@ impl Responder {
     fn listen(
         server: &Server,
         addrs: impl Iterator<Item = SocketAddr>,
-        entries: Vec<Entry>,
+        entries: Vec<ProgramEntry>,
     ) -> Result<Self, AnnounceError> {
         let (_serving, serving) = watch::channel(());
-        let service = Arc::new(Rpcbind { entries, serving });
+        let service = Arc::new(RpcbindService { entries, serving });
         let mut responder = Self {
             listeners: Vec::new(),
             _serving,
@@ -57,18 +57,18 @@ impl Responder {
     }
 }
 
-impl Drop for Responder {
+impl Drop for BuiltinRpcbind {
     fn drop(&mut self) {
         self.listeners.drain(..).for_each(Listener::close);
     }
 }
 
-struct Rpcbind {
-    entries: Vec<Entry>,
+struct RpcbindService {
+    entries: Vec<ProgramEntry>,
     serving: watch::Receiver<()>,
 }
 
-impl Service for Rpcbind {
+impl Service for RpcbindService {
     /// The address that a call over TCP came to.
     type Session = Option<IpAddr>;
     type Handler = ();
@@ -96,7 +96,12 @@ impl Service for Rpcbind {
         call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
-        results.put(&run(&self.entries, call.procedure, call.arguments, local)?);
+        results.put(&answer(
+            &self.entries,
+            call.procedure,
+            call.arguments,
+            local,
+        )?);
         Ok(())
     }
 
@@ -113,15 +118,15 @@ impl Service for Rpcbind {
     }
 }
 
-fn run(
-    entries: &[Entry],
+fn answer(
+    entries: &[ProgramEntry],
     procedure: Procedure,
     mut arguments: Decoder,
     local: Option<IpAddr>,
 ) -> Result<Message, Refusal> {
     // Like rpcbind, this gives any version's port, so that the program can say which it has.
     let port = |program, netid| {
-        let is_it = |it: &&Entry| it.program == program && it.netid == netid;
+        let is_it = |it: &&ProgramEntry| it.program == program && it.netid == netid;
         entries.iter().find(is_it).map(|it| it.port)
     };
     Ok(match (procedure.version, procedure.number) {
@@ -147,7 +152,9 @@ fn run(
             });
             List(ports.collect()).to_message()
         }
-        (3 | 4, Dump::NUMBER) => List(entries.iter().map(Entry::mapping).collect()).to_message(),
+        (3 | 4, Dump::NUMBER) => {
+            List(entries.iter().map(ProgramEntry::mapping).collect()).to_message()
+        }
         _ => return Err(Refusal::ProcedureUnavailable),
     })
 }
@@ -173,10 +180,10 @@ mod tests {
 
     use super::*;
 
-    const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+    const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
-    fn entries() -> Vec<Entry> {
-        Entry::all(&[HERE], 2049, true)
+    fn entries() -> Vec<ProgramEntry> {
+        ProgramEntry::all(&[LOOPBACK], 2049, true)
     }
 
     fn procedure<R: Request>(_: &R) -> Procedure {
@@ -193,7 +200,7 @@ mod tests {
 
     fn results(request: impl Request, local: Option<IpAddr>) -> Vec<u8> {
         let arguments = encoded(&request);
-        let results = run(
+        let results = answer(
             &entries(),
             procedure(&request),
             Decoder::new(&arguments),
@@ -213,9 +220,12 @@ mod tests {
         };
         assert_eq!(port(on_udp), [0; 4]);
         let query = GetAddr::<4>::new(v3::PROGRAM, 3, "tcp");
-        assert_eq!(results(query, Some(HERE)), b"\0\0\0\x0d127.0.0.1.8.1\0\0\0");
+        assert_eq!(
+            results(query, Some(LOOPBACK)),
+            b"\0\0\0\x0d127.0.0.1.8.1\0\0\0"
+        );
         assert_eq!(results(query, None), [0; 4]);
-        assert_eq!(results(Set(entries()[0].mapping()), Some(HERE)), [0; 4]);
+        assert_eq!(results(Set(entries()[0].mapping()), Some(LOOPBACK)), [0; 4]);
     }
 
     #[test]
@@ -223,11 +233,11 @@ mod tests {
         let query = GetAddr::<3>::new(v3::PROGRAM, 3, "tcp");
         for len in 0..encoded(&query).len() {
             let arguments = encoded(&query).slice(..len);
-            let outcome = run(
+            let outcome = answer(
                 &entries(),
                 procedure(&query),
                 Decoder::new(&arguments),
-                Some(HERE),
+                Some(LOOPBACK),
             );
             assert_eq!(outcome, Err(Refusal::GarbageArguments));
         }
@@ -236,8 +246,8 @@ mod tests {
     #[tokio::test]
     async fn both_transports_are_served_until_the_responder_is_dropped() {
         let server = Server::new().unwrap();
-        let any_port = std::iter::once((HERE, 0).into());
-        let responder = Responder::listen(&server, any_port, entries()).unwrap();
+        let any_port = std::iter::once((LOOPBACK, 0).into());
+        let responder = BuiltinRpcbind::listen(&server, any_port, entries()).unwrap();
         let [tcp, udp] = [0, 1].map(|at| responder.listeners[at].local_addr());
 
         let mut idle = TcpStream::connect(tcp).unwrap();
@@ -259,7 +269,7 @@ mod tests {
         );
 
         let (socket, query) = (
-            UdpSocket::bind((HERE, 0)).unwrap(),
+            UdpSocket::bind((LOOPBACK, 0)).unwrap(),
             GetPort::tcp(v3::PROGRAM, 3),
         );
         let header = |xid, procedure| {

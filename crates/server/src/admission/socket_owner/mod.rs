@@ -56,15 +56,15 @@ pub(super) fn find(origin: Origin) -> Option<Vec<u32>> {
 
 fn find_one(protocol: Protocol, local: SocketAddr, peer: SocketAddr) -> Option<Vec<u32>> {
     let (local, peer) = (canonical(local), canonical(peer));
-    let judge = |sockets: Vec<Socket>| owners(&sockets, protocol, local, peer);
+    let owners_among = |sockets: Vec<SocketInfo>| owners(&sockets, protocol, local, peer);
     let owners = match sock_diag::sockets(protocol, local, peer) {
-        Ok(sockets) => judge(sockets),
-        Err(_) => (0..proc_net::READS_MAX).find_map(|_| judge(proc_net::sockets(protocol))),
+        Ok(sockets) => owners_among(sockets),
+        Err(_) => (0..proc_net::READS_MAX).find_map(|_| owners_among(proc_net::sockets(protocol))),
     }?;
-    let stranger = overflow_uid();
+    let overflow = overflow_uid();
     owners
         .iter()
-        .all(|&uid| Some(uid) != stranger)
+        .all(|&uid| Some(uid) != overflow)
         .then_some(owners)
 }
 
@@ -75,12 +75,12 @@ enum Protocol {
 }
 
 fn owners(
-    sockets: &[Socket],
+    sockets: &[SocketInfo],
     protocol: Protocol,
     local: SocketAddr,
     peer: SocketAddr,
 ) -> Option<Vec<u32>> {
-    let suspects: Vec<_> = sockets
+    let candidates: Vec<_> = sockets
         .iter()
         .filter(|socket| socket.inode != 0)
         .filter(|socket| match protocol {
@@ -89,22 +89,22 @@ fn owners(
             Protocol::Udp => socket.may_send_from(peer),
         })
         .collect();
-    let proven = suspects
+    let proven = candidates
         .iter()
         .any(|socket| socket.bound.is_ipv4() == peer.is_ipv4());
-    proven.then(|| suspects.iter().map(|socket| socket.uid).collect())
+    proven.then(|| candidates.iter().map(|socket| socket.uid).collect())
 }
 
 /// What the kernel shows of a socket.
 #[derive(Debug, Eq, PartialEq)]
-struct Socket {
+struct SocketInfo {
     bound: SocketAddr,
     remote: SocketAddr,
     uid: u32,
     inode: u64,
 }
 
-impl Socket {
+impl SocketInfo {
     fn may_send_from(&self, source: SocketAddr) -> bool {
         let ip = self.bound.ip();
         let wildcard = ip.is_unspecified() && (ip.is_ipv6() || source.is_ipv4());
@@ -112,7 +112,7 @@ impl Socket {
     }
 }
 
-/// Drops what a [`Socket`] does not have: IPv4 mapping, scope and flow label.
+/// Drops what a [`SocketInfo`] does not have: IPv4 mapping, scope and flow label.
 fn canonical(addr: SocketAddr) -> SocketAddr {
     SocketAddr::new(addr.ip().to_canonical(), addr.port())
 }
@@ -149,8 +149,8 @@ mod tests {
     const ANY6: &str = "::";
 
     /// A socket on port 4096 that is connected to 127.0.0.1:2049.
-    fn row(bound: &str, uid: u32, inode: u64) -> Socket {
-        Socket {
+    fn row(bound: &str, uid: u32, inode: u64) -> SocketInfo {
+        SocketInfo {
             bound: SocketAddr::new(bound.parse().unwrap(), 4096),
             remote: (Ipv4Addr::LOCALHOST, 2049).into(),
             uid,
@@ -158,7 +158,7 @@ mod tests {
         }
     }
 
-    fn owners_of(protocol: Protocol, peer: &str, rows: &[Socket]) -> Option<Vec<u32>> {
+    fn owners_of(protocol: Protocol, peer: &str, rows: &[SocketInfo]) -> Option<Vec<u32>> {
         let local = "127.0.0.1:2049".parse().unwrap();
         owners(rows, protocol, local, peer.parse().unwrap())
     }
@@ -203,7 +203,7 @@ mod tests {
     }
 
     #[test]
-    fn tcp_needs_an_exact_and_live_match() {
+    fn a_tcp_owner_needs_an_open_socket_with_the_exact_addresses() {
         let tcp = |peer, row| owners_of(Protocol::Tcp, peer, &[row]);
         assert_eq!(tcp("127.0.0.1:4096", row(LOOPBACK, 7, 1)), Some(vec![7]));
         assert_eq!(tcp("127.0.0.1:4096", row(LOOPBACK, 0, 0)), None);
@@ -213,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn udp_names_everyone_who_could_have_sent() {
+    fn udp_owners_are_all_users_who_could_have_sent() {
         let rows = [row(ANY, 0, 1), row(LOOPBACK, 7, 2), row(ANY6, 8, 3)];
         let udp = |peer| owners_of(Protocol::Udp, peer, &rows);
         assert_eq!(udp("127.0.0.1:4096"), Some(vec![0, 7, 8]));
@@ -230,7 +230,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_whole_map_names_every_user() {
+    fn only_a_complete_uid_map_maps_every_user() {
         assert!(maps_every_user("         0          0 4294967295\n"));
         assert!(!maps_every_user("0 1000 1\n1 100000 65536\n"));
         assert!(!maps_every_user(""));

@@ -6,12 +6,12 @@
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Protocol, Socket};
+use super::{Protocol, SocketInfo};
 
 /// A table is not read in one step, and can skip a row while other sockets come and go.
 pub(super) const READS_MAX: usize = 3;
 
-pub(super) fn sockets(protocol: Protocol) -> Vec<Socket> {
+pub(super) fn sockets(protocol: Protocol) -> Vec<SocketInfo> {
     let paths = match protocol {
         Protocol::Tcp => ["/proc/net/tcp", "/proc/net/tcp6"],
         Protocol::Udp => ["/proc/net/udp", "/proc/net/udp6"],
@@ -20,9 +20,9 @@ pub(super) fn sockets(protocol: Protocol) -> Vec<Socket> {
     tables.concat().lines().filter_map(parse).collect()
 }
 
-fn parse(row: &str) -> Option<Socket> {
+fn parse(row: &str) -> Option<SocketInfo> {
     let mut columns = row.split_ascii_whitespace();
-    Some(Socket {
+    Some(SocketInfo {
         bound: parse_address(columns.nth(1)?)?,
         remote: parse_address(columns.next()?)?,
         uid: columns.nth(4)?.parse().ok()?,

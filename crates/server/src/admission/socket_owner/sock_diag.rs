@@ -6,14 +6,14 @@ use std::net::{IpAddr, SocketAddr};
 use bytes::BufMut;
 use socket2::{Domain, Type};
 
-use super::{Protocol, Socket};
+use super::{Protocol, SocketInfo};
 
 /// At least the sockets that could be `peer`. An error means that the kernel cannot be asked.
 pub(super) fn sockets(
     protocol: Protocol,
     local: SocketAddr,
     peer: SocketAddr,
-) -> io::Result<Vec<Socket>> {
+) -> io::Result<Vec<SocketInfo>> {
     let netlink = socket2::Socket::new(
         Domain::from(libc::AF_NETLINK),
         Type::DGRAM,
@@ -57,7 +57,7 @@ struct Query {
 }
 
 impl Query {
-    fn ask(self, mut netlink: &socket2::Socket) -> io::Result<Vec<Socket>> {
+    fn ask(self, mut netlink: &socket2::Socket) -> io::Result<Vec<SocketInfo>> {
         netlink.send(&self.encode())?;
         let (mut found, mut buffer) = (Vec::new(), vec![0; DATAGRAM_BYTES_MAX]);
         loop {
@@ -119,7 +119,7 @@ fn next_message<'a>(datagram: &mut &'a [u8]) -> Option<(u16, &'a [u8])> {
 }
 
 /// Reads an `inet_diag_msg`.
-fn parse(body: &[u8]) -> Option<Socket> {
+fn parse(body: &[u8]) -> Option<SocketInfo> {
     let is_ipv4 = i32::from(*body.first()?) == libc::AF_INET;
     let address = |port_at, ip_at| {
         let ip = if is_ipv4 {
@@ -130,7 +130,7 @@ fn parse(body: &[u8]) -> Option<Socket> {
         let port = u16::from_be_bytes(field(body, port_at)?);
         Some(SocketAddr::new(ip.to_canonical(), port))
     };
-    Some(Socket {
+    Some(SocketInfo {
         bound: address(4, 8)?,
         remote: address(6, 24)?,
         uid: u32::from_ne_bytes(field(body, 64)?),

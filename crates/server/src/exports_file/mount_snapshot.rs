@@ -3,34 +3,34 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use super::directory::{Mount, find_directory, mount_of};
-use crate::probes::Probes;
+use super::paths::{MountInfo, find_directory, mount_of};
+use crate::hang_guard::HangGuard;
 
 /// The mounts at one moment. A path whose file system has never answered is missing, and one that
 /// leads nowhere has `None`.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Survey {
-    mounts: HashMap<PathBuf, Option<Mount>>,
+pub(crate) struct MountSnapshot {
+    mounts: HashMap<PathBuf, Option<MountInfo>>,
     /// Whether any path did not answer this time.
     pub(crate) is_partial: bool,
 }
 
 /// A path and the mount that it is on. If that hangs, another can take its place and answer.
 #[derive(Clone, Eq, Hash, PartialEq)]
-pub(crate) struct Site {
+pub(crate) struct MountedPath {
     pub(crate) path: PathBuf,
     mount_id: Option<u64>,
 }
 
 /// For each directory, that it is ready to be served or why it cannot be. One that does not answer
 /// is missing.
-pub(crate) type Outcomes = HashMap<PathBuf, Result<(), String>>;
+pub(crate) type OpenResults = HashMap<PathBuf, Result<(), String>>;
 
-impl Survey {
+impl MountSnapshot {
     /// Looks at `paths`. One that does not answer keeps what was known of it.
-    pub(super) fn again<'a>(&self, paths: impl Iterator<Item = &'a Path> + Clone) -> Self {
-        static PROBES: Probes<PathBuf, Option<Mount>> = Probes::brief();
-        let mut mounts = PROBES.run_all(paths.clone().map(|path| {
+    pub(super) fn refresh<'a>(&self, paths: impl Iterator<Item = &'a Path> + Clone) -> Self {
+        static GUARD: HangGuard<PathBuf, Option<MountInfo>> = HangGuard::for_quick_tasks();
+        let mut mounts = GUARD.run_all(paths.clone().map(|path| {
             let own = path.to_owned();
             (path.to_owned(), move || mount_of(&own))
         }));
@@ -53,8 +53,8 @@ impl Survey {
     }
 
     /// `None` if there is no use in trying to open it.
-    pub(super) fn site(&self, path: &Path) -> Option<Site> {
-        self.mounts.contains_key(path).then(|| Site {
+    pub(super) fn mounted_path(&self, path: &Path) -> Option<MountedPath> {
+        self.mounts.contains_key(path).then(|| MountedPath {
             path: path.to_owned(),
             mount_id: self.mount_id(path),
         })
@@ -65,13 +65,13 @@ impl Survey {
     }
 }
 
-/// Checks that there is a directory at each of `sites`.
-pub(crate) fn find_directories(sites: &[Site]) -> Outcomes {
-    static PROBES: Probes<Site, Result<(), String>> = Probes::brief();
-    let found = PROBES.run_all(sites.iter().map(|site| {
-        let path = site.path.clone();
+/// Checks that there is a directory at each of `targets`.
+pub(crate) fn find_directories(targets: &[MountedPath]) -> OpenResults {
+    static GUARD: HangGuard<MountedPath, Result<(), String>> = HangGuard::for_quick_tasks();
+    let found = GUARD.run_all(targets.iter().map(|target| {
+        let path = target.path.clone();
         let find = move || find_directory(&path).map_err(|error| error.to_string());
-        (site.clone(), find)
+        (target.clone(), find)
     }));
     found.into_iter().map(|(at, it)| (at.path, it)).collect()
 }

@@ -10,49 +10,49 @@ use flitfs_runtime::Workers;
 
 use crate::Export;
 use crate::export::{self, ExportTable, Nested, Store, TableError, Way};
+use crate::hang_guard::HangGuard;
 use crate::policy::Advice;
-use crate::probes::Probes;
 use crate::service::Nfs;
 use crate::stalls::Stalls;
 
-pub(crate) struct Publisher {
+pub(crate) struct TableInstaller {
     pub(crate) service: Arc<Nfs>,
-    pub(crate) stores: Stores,
+    pub(crate) instance_opener: InstanceOpener,
     /// Signs the handles of the pseudo file system.
     key: [u8; 16],
     lists_exports_to_all: bool,
     /// The latest answers for the exports that are nested now.
-    ways: HashMap<WayKey, Way>,
-    way_probes: Probes<WayKey, Option<Way>>,
+    resolved: HashMap<NestedKey, Way>,
+    resolve_guard: HangGuard<NestedKey, Option<Way>>,
     /// The table in force, before any export was placed in it, if some of those answers are missing
     /// or old.
-    unsettled: Option<ExportTable>,
+    unresolved_table: Option<ExportTable>,
 }
 
 /// The boot of the outer export's store, and the path from its top.
-type WayKey = (u64, PathBuf);
+type NestedKey = (u64, PathBuf);
 
 /// Opens a server's stores, so that they are watched for stalls and closed on threads of their own.
 #[derive(Clone)]
-pub(crate) struct Stores {
+pub(crate) struct InstanceOpener {
     pub(crate) stalls: Arc<Stalls>,
     closers: Workers,
 }
 
-impl Publisher {
+impl TableInstaller {
     pub(crate) fn new(service: Nfs, key: [u8; 16], lists_exports_to_all: bool) -> Self {
         Self {
             service: Arc::new(service),
-            stores: Stores {
+            instance_opener: InstanceOpener {
                 stalls: Arc::default(),
                 // Any number of them may hang, and each has a thread only while it closes.
                 closers: Workers::new("flitfs-close", usize::MAX),
             },
             key,
             lists_exports_to_all,
-            ways: HashMap::new(),
-            way_probes: Probes::brief(),
-            unsettled: None,
+            resolved: HashMap::new(),
+            resolve_guard: HangGuard::for_quick_tasks(),
+            unresolved_table: None,
         }
     }
 
@@ -67,20 +67,20 @@ impl Publisher {
     }
 
     /// Puts `table` in force. Where the way to a nested export cannot be found, the earlier one
-    /// stands in for it until [`Self::settle`] finds it.
-    pub(super) fn publish(&mut self, table: ExportTable) {
-        let missing = self.find_ways(&table);
-        self.unsettled = (!missing.is_empty()).then(|| table.clone());
+    /// stands in for it until [`Self::retry_unresolved`] finds it.
+    pub(super) fn install(&mut self, table: ExportTable) {
+        let missing = self.resolve_nested(&table);
+        self.unresolved_table = (!missing.is_empty()).then(|| table.clone());
         self.replace(table);
     }
 
-    /// Like [`Self::publish`], but it does nothing and returns the path of a nested export if the
+    /// Like [`Self::install`], but it does nothing and returns the path of a nested export if the
     /// way to that has never been found.
-    pub(super) fn publish_whole(&mut self, table: ExportTable) -> Result<(), PathBuf> {
-        let earlier = self.ways.clone();
-        let mut missing = self.find_ways(&table).into_iter();
-        if let Some(nested) = missing.find(|it| !earlier.contains_key(&way_key(&table, it))) {
-            self.ways = earlier;
+    pub(super) fn install_if_resolved(&mut self, table: ExportTable) -> Result<(), PathBuf> {
+        let earlier = self.resolved.clone();
+        let mut missing = self.resolve_nested(&table).into_iter();
+        if let Some(nested) = missing.find(|it| !earlier.contains_key(&nested_key(&table, it))) {
+            self.resolved = earlier;
             return Err(table.exports[nested.outer].paths[0].join(nested.path));
         }
         self.replace(table);
@@ -88,27 +88,27 @@ impl Publisher {
     }
 
     /// Looks again for the ways that were not found.
-    pub(super) fn settle(&mut self) {
-        let Some(table) = self.unsettled.take() else {
+    pub(super) fn retry_unresolved(&mut self) {
+        let Some(table) = self.unresolved_table.take() else {
             return;
         };
-        let earlier = self.ways.clone();
-        self.unsettled = (!self.find_ways(&table).is_empty()).then(|| table.clone());
-        if self.ways != earlier {
+        let earlier = self.resolved.clone();
+        self.unresolved_table = (!self.resolve_nested(&table).is_empty()).then(|| table.clone());
+        if self.resolved != earlier {
             self.replace(table);
         }
     }
 
     /// Lets go of the stores of the exports at `paths`. Their calls wait for the next table.
     pub(super) fn suspend(&mut self, paths: &[&Path]) {
-        self.unsettled = None;
+        self.unresolved_table = None;
         self.service.replace(self.service.table().reopening(paths));
     }
 
     /// Brings the ways up to date, and returns the exports for which that failed.
-    fn find_ways(&mut self, table: &ExportTable) -> Vec<Nested> {
+    fn resolve_nested(&mut self, table: &ExportTable) -> Vec<Nested> {
         let mut nested = table.nested();
-        let mut answers = self.way_probes.run_all(nested.iter().map(|nested| {
+        let mut answers = self.resolve_guard.run_all(nested.iter().map(|nested| {
             let store = table.exports[nested.outer].store.clone();
             let path = nested.path.clone();
             let find = move || {
@@ -116,15 +116,15 @@ impl Publisher {
                 let runtime = runtime.enable_all().build().ok()?;
                 runtime.block_on(store.find_way(&path)).ok()
             };
-            (way_key(table, nested), find)
+            (nested_key(table, nested), find)
         }));
-        let mut earlier = std::mem::take(&mut self.ways);
+        let mut earlier = std::mem::take(&mut self.resolved);
         nested.retain(|nested| {
-            let key = way_key(table, nested);
+            let key = nested_key(table, nested);
             let found = answers.remove(&key).flatten();
             let is_missing = found.is_none();
             if let Some(way) = found.or_else(|| earlier.remove(&key)) {
-                self.ways.insert(key, way);
+                self.resolved.insert(key, way);
             }
             is_missing
         });
@@ -133,18 +133,18 @@ impl Publisher {
 
     fn replace(&self, mut table: ExportTable) {
         for nested in table.nested() {
-            table.place(&nested, self.ways.get(&way_key(&table, &nested)));
+            table.place(&nested, self.resolved.get(&nested_key(&table, &nested)));
         }
         table.succeed(&self.service.table());
         self.service.replace(table);
     }
 }
 
-fn way_key(table: &ExportTable, nested: &Nested) -> WayKey {
+fn nested_key(table: &ExportTable, nested: &Nested) -> NestedKey {
     (table.exports[nested.outer].store.boot, nested.path.clone())
 }
 
-impl Stores {
+impl InstanceOpener {
     /// `name` is what the log calls the export. `earlier` is the store of the one that it succeeds.
     pub(super) fn open(
         &self,

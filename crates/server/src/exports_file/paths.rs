@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags};
 
-use crate::probes::Probes;
+use crate::hang_guard::HangGuard;
 
 /// Symlinks are resolved only when the file is read. One that appears later is not followed, or
 /// whoever can make it could have anything exported at any time.
 #[derive(Clone, Debug)]
-pub(super) struct Location {
+pub(super) struct EntryPath {
     pub(super) written: PathBuf,
     /// Without symlinks. It need not exist.
     pub(super) path: PathBuf,
@@ -24,13 +24,13 @@ pub(super) struct Location {
 
 /// The mount that a path is on.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Mount {
+pub(super) struct MountInfo {
     pub(super) id: u64,
     /// Whether the path is its mount point.
     pub(super) is_root: bool,
 }
 
-impl Location {
+impl EntryPath {
     pub(super) fn resolve(written: &Path) -> Self {
         let resolved = Self::resolve_all([written.to_owned()]).remove(written);
         resolved.expect("every path gets a location")
@@ -38,9 +38,9 @@ impl Location {
 
     /// Waits for them all at once.
     pub(super) fn resolve_all(paths: impl IntoIterator<Item = PathBuf>) -> HashMap<PathBuf, Self> {
-        static PROBES: Probes<PathBuf, Location> = Probes::brief();
+        static GUARD: HangGuard<PathBuf, EntryPath> = HangGuard::for_quick_tasks();
         let paths = Vec::from_iter(paths);
-        let mut found = PROBES.run_all(paths.iter().map(|written| {
+        let mut found = GUARD.run_all(paths.iter().map(|written| {
             let own = written.clone();
             let resolve = move || Self::resolve_with(&own, |path| path.read_link().ok());
             (written.clone(), resolve)
@@ -107,15 +107,15 @@ pub(crate) fn find_directory(path: &Path) -> io::Result<()> {
 
 /// `false` if its file system does not answer.
 pub(super) fn is_directory(path: &Path) -> bool {
-    static PROBES: Probes<PathBuf, bool> = Probes::brief();
+    static GUARD: HangGuard<PathBuf, bool> = HangGuard::for_quick_tasks();
     let own = path.to_owned();
-    PROBES.run(path.to_owned(), move || own.is_dir()) == Some(true)
+    GUARD.run(path.to_owned(), move || own.is_dir()) == Some(true)
 }
 
 /// This waits for the file systems above `path`.
-pub(super) fn mount_of(path: &Path) -> Option<Mount> {
+pub(super) fn mount_of(path: &Path) -> Option<MountInfo> {
     let stat = stat(path, AtFlags::empty()).ok()?;
-    Some(Mount {
+    Some(MountInfo {
         id: stat.stx_mnt_id,
         is_root: is_mount_root(stat),
     })

@@ -11,14 +11,14 @@ use crate::export::{Closed, Store};
 
 /// An open directory. Only its store owns the file system, so dropping this never waits.
 #[derive(Clone)]
-pub(super) struct Local {
+pub(super) struct OpenDirectory {
     pub(super) store: Arc<Store>,
     fs: Weak<LocalFs>,
 }
 
 /// A directory that has left the table. It closes when its last call ends, and keeps its state
 /// directory locked until then.
-pub(super) struct Retired {
+pub(super) struct ClosingDirectory {
     pub(super) path: PathBuf,
     store: Weak<Store>,
     fs: Weak<LocalFs>,
@@ -27,7 +27,7 @@ pub(super) struct Retired {
     deadline: Instant,
 }
 
-impl Local {
+impl OpenDirectory {
     /// `open` makes the store of `fs`.
     pub(super) fn new(
         fs: LocalFs,
@@ -45,8 +45,8 @@ impl Local {
         self.fs.upgrade().expect("the store holds it")
     }
 
-    pub(super) fn retire(self, path: &Path) -> Retired {
-        Retired {
+    pub(super) fn into_closing(self, path: &Path) -> ClosingDirectory {
+        ClosingDirectory {
             path: path.to_owned(),
             store: Arc::downgrade(&self.store),
             closed: self.store.closed(),
@@ -56,15 +56,15 @@ impl Local {
     }
 }
 
-impl Retired {
+impl ClosingDirectory {
     /// The directory, unless it has begun to close.
-    pub(super) fn revive(&self) -> Option<Local> {
+    pub(super) fn reuse(&self) -> Option<OpenDirectory> {
         let (store, fs) = (self.store.upgrade()?, self.fs.clone());
-        Some(Local { store, fs })
+        Some(OpenDirectory { store, fs })
     }
 
-    pub(super) fn is(&self, local: &Local) -> bool {
-        self.fs.ptr_eq(&local.fs)
+    pub(super) fn is(&self, directory: &OpenDirectory) -> bool {
+        self.fs.ptr_eq(&directory.fs)
     }
 
     /// Starts the wait anew, for one that the table in force has only now let go of.
@@ -93,6 +93,6 @@ pub(super) fn ensure_at(fs: &LocalFs, path: &Path) -> Result<(), BoxError> {
 
 /// Opening writes to the state directory. Of two clones, the first to do so keeps its fsid, so
 /// each gets time to finish before the next begins.
-pub(super) const OPEN_HEAD_START: Duration = Duration::from_secs(1);
-pub(super) const OPEN_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const OPEN_HANDOVER_AFTER: Duration = Duration::from_secs(1);
+pub(super) const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_WAIT: Duration = Duration::from_secs(2);

@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// Stops its thread when dropped, but waits only a moment for one that a file system holds up.
-pub(crate) struct Monitor {
+pub(crate) struct MountMonitor {
     stop: PipeWriter,
     /// Disconnected when the thread has dropped all that it holds.
     ended: Mutex<Receiver<()>>,
 }
 
-impl Monitor {
+impl MountMonitor {
     /// Calls `refresh` with `true` at once and whenever the mounts have changed, and with `false`
     /// after each second without that.
     pub(crate) fn start(refresh: impl FnMut(bool) + Send + 'static) -> io::Result<Self> {
@@ -51,7 +51,7 @@ impl Monitor {
     }
 }
 
-impl Drop for Monitor {
+impl Drop for MountMonitor {
     fn drop(&mut self) {
         // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
         _ = self.stop.write(&[0]);

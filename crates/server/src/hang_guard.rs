@@ -19,66 +19,66 @@ use std::{io, thread};
 use parking_lot::Mutex;
 
 /// Probes of one kind, which find a `T` for a key.
-pub(crate) struct Probes<K, T> {
+pub(crate) struct HangGuard<K, T> {
     /// How long a probe may hold up the next. It halves with each in a row that takes longer, so
     /// that many hung ones cost little more than one.
-    head_start: Duration,
+    handover_after: Duration,
     /// How long the last ones are waited for.
-    patience: Duration,
+    timeout: Duration,
     /// The same, for a thread that has just given up on a probe of any kind.
-    patience_after_hang: Duration,
-    stuck: Mutex<Vec<Batch<K, T>>>,
+    timeout_after_hang: Duration,
+    stuck: Mutex<Vec<StuckBatch<K, T>>>,
 }
 
 /// The probes of one batch that have not returned.
-struct Batch<K, T> {
+struct StuckBatch<K, T> {
     keys: HashSet<K>,
     answers: Receiver<Answer<K, T>>,
 }
 
 type Answer<K, T> = (K, T, Instant);
 
-impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
+impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
     /// For probes that make a few system calls.
-    pub(crate) const fn brief() -> Self {
-        let mut probes = Self::new(Duration::from_millis(10), Duration::from_secs(3));
-        probes.patience_after_hang = Duration::from_millis(300);
-        probes
+    pub(crate) const fn for_quick_tasks() -> Self {
+        let mut guard = Self::new(Duration::from_millis(10), Duration::from_secs(3));
+        guard.timeout_after_hang = Duration::from_millis(300);
+        guard
     }
 
-    pub(crate) const fn new(head_start: Duration, patience: Duration) -> Self {
+    pub(crate) const fn new(handover_after: Duration, timeout: Duration) -> Self {
         Self {
-            head_start,
-            patience,
-            patience_after_hang: patience,
+            handover_after,
+            timeout,
+            timeout_after_hang: timeout,
             stuck: Mutex::new(Vec::new()),
         }
     }
 
     /// `None` if there is no answer in time.
-    pub(crate) fn run(&self, key: K, probe: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-        self.run_all([(key.clone(), probe)]).remove(&key)
+    pub(crate) fn run(&self, key: K, task: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+        self.run_all([(key.clone(), task)]).remove(&key)
     }
 
     /// Runs the first probe of each key, in order. Those without an answer in time are left out.
     pub(crate) fn run_all<P: FnOnce() -> T + Send + 'static>(
         &self,
-        probes: impl IntoIterator<Item = (K, P)>,
+        tasks: impl IntoIterator<Item = (K, P)>,
     ) -> HashMap<K, T> {
         let (mut late, stuck) = self.late_answers();
         let (mut found, mut keys, mut queue) = (HashMap::new(), HashSet::new(), VecDeque::new());
-        for (key, probe) in probes {
+        for (key, task) in tasks {
             if let Some(answer) = late.remove(&key) {
                 found.insert(key, answer);
             } else if !found.contains_key(&key) && !stuck.contains(&key) && keys.insert(key.clone())
             {
-                queue.push_back((key, probe));
+                queue.push_back((key, task));
             }
         }
         let (queue, (sender, answers)) = (Arc::new(Mutex::new(queue)), mpsc::channel());
-        let (mut needs_thread, mut head_start) = (true, self.head_start);
+        let (mut needs_thread, mut handover_after) = (true, self.handover_after);
         while !keys.is_empty() {
-            if needs_thread && let Err(error) = work_through(queue.clone(), sender.clone()) {
+            if needs_thread && let Err(error) = spawn_worker(queue.clone(), sender.clone()) {
                 tracing::warn!("cannot start a thread to look at the exports: {error}");
                 for (key, _) in queue.lock().drain(..) {
                     keys.remove(&key);
@@ -86,24 +86,24 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
             }
             let have_all_begun = queue.lock().is_empty();
             let wait = if have_all_begun {
-                self.patience()
+                self.timeout()
             } else {
-                head_start
+                handover_after
             };
             needs_thread = match answers.recv_timeout(wait) {
                 Ok((key, answer, _)) => {
                     keys.remove(&key);
                     found.insert(key, answer);
-                    head_start = self.head_start;
+                    handover_after = self.handover_after;
                     false
                 }
                 Err(_) if have_all_begun => {
-                    self.stuck.lock().push(Batch { keys, answers });
-                    GAVE_UP.set(Some(Instant::now()));
+                    self.stuck.lock().push(StuckBatch { keys, answers });
+                    LAST_TIMEOUT.set(Some(Instant::now()));
                     break;
                 }
                 Err(_) => {
-                    head_start = (head_start / 2).max(HEAD_START_MIN);
+                    handover_after = (handover_after / 2).max(HANDOVER_AFTER_MIN);
                     !queue.lock().is_empty()
                 }
             };
@@ -116,10 +116,10 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
         self.late_answers();
     }
 
-    fn patience(&self) -> Duration {
-        match GAVE_UP.get() {
-            Some(at) if at.elapsed() < self.patience => self.patience_after_hang,
-            _ => self.patience,
+    fn timeout(&self) -> Duration {
+        match LAST_TIMEOUT.get() {
+            Some(at) if at.elapsed() < self.timeout => self.timeout_after_hang,
+            _ => self.timeout,
         }
     }
 
@@ -144,14 +144,14 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
 }
 
 /// Each batch starts its own threads, which so have the caller's mounts and working directory.
-fn work_through<K: Send + 'static, T: Send + 'static, P: FnOnce() -> T + Send + 'static>(
+fn spawn_worker<K: Send + 'static, T: Send + 'static, P: FnOnce() -> T + Send + 'static>(
     queue: Arc<Mutex<VecDeque<(K, P)>>>,
     answers: Sender<Answer<K, T>>,
 ) -> io::Result<()> {
     let next = move || queue.lock().pop_front();
     let work = move || {
-        while let Some((key, probe)) = next() {
-            _ = answers.send((key, probe(), Instant::now()));
+        while let Some((key, task)) = next() {
+            _ = answers.send((key, task(), Instant::now()));
         }
     };
     let thread = thread::Builder::new().name("flitfs-probe".to_owned());
@@ -160,12 +160,12 @@ fn work_through<K: Send + 'static, T: Send + 'static, P: FnOnce() -> T + Send + 
 
 thread_local! {
     /// When this thread last gave up on a probe.
-    static GAVE_UP: Cell<Option<Instant>> = const { Cell::new(None) };
+    static LAST_TIMEOUT: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// What is said of a path whose probe was given up on.
 pub(crate) const NO_ANSWER: &str = "its file system does not answer";
-const HEAD_START_MIN: Duration = Duration::from_millis(1);
+const HANDOVER_AFTER_MIN: Duration = Duration::from_millis(1);
 /// A running server asks again each second.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
 
@@ -173,40 +173,40 @@ const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
 mod tests {
     use super::*;
 
-    type Probe = Box<dyn FnOnce() -> u32 + Send>;
+    type Task = Box<dyn FnOnce() -> u32 + Send>;
 
     #[test]
-    fn a_stuck_probe_holds_up_no_other_and_is_not_repeated_until_it_returns() {
-        let probes = Probes::new(Duration::from_millis(1), Duration::from_millis(20));
+    fn a_stuck_task_holds_up_no_other_and_is_not_repeated_until_it_returns() {
+        let guard = HangGuard::new(Duration::from_millis(1), Duration::from_millis(20));
         let (release, released) = mpsc::channel();
-        let mut batch: Vec<(&str, Probe)> = vec![
+        let mut batch: Vec<(&str, Task)> = vec![
             ("hung", Box::new(move || released.recv().unwrap())),
             ("healthy", Box::new(|| 1)),
         ];
         let mut found = HashMap::new();
         // On a busy machine the healthy one may be late too.
         while found.is_empty() {
-            found = probes.run_all(batch);
+            found = guard.run_all(batch);
             batch = vec![("hung", Box::new(|| 0)), ("healthy", Box::new(|| 1))];
         }
         assert_eq!(found, HashMap::from([("healthy", 1)]));
-        assert_eq!(probes.run("hung", || 0), None);
+        assert_eq!(guard.run("hung", || 0), None);
 
         release.send(7).unwrap();
-        let mut answers = std::iter::repeat_with(|| probes.run("hung", || 8)).flatten();
+        let mut answers = std::iter::repeat_with(|| guard.run("hung", || 8)).flatten();
         assert_eq!([answers.next(), answers.next()], [Some(7), Some(8)]);
     }
 
     #[test]
-    fn after_one_hang_a_probe_of_another_kind_is_soon_given_up_on() {
+    fn after_one_hang_another_guard_uses_its_short_timeout() {
         let moment = Duration::from_millis(1);
-        let first = Probes::new(moment, moment);
-        let mut second = Probes::new(moment, Duration::from_secs(3600));
-        second.patience_after_hang = moment;
-        for probes in [first, second] {
+        let first = HangGuard::new(moment, moment);
+        let mut second = HangGuard::new(moment, Duration::from_secs(3600));
+        second.timeout_after_hang = moment;
+        for guard in [first, second] {
             let (_release, released) = mpsc::channel::<()>();
             let hang = move || released.recv_timeout(Duration::from_secs(60));
-            assert_eq!(probes.run((), hang), None);
+            assert_eq!(guard.run((), hang), None);
         }
     }
 }
