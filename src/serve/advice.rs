@@ -1,10 +1,39 @@
-//! What to do about the server's errors, in terms of the options of `flitfs serve`.
+//! What to do about the server's errors and refusals, in terms of the options of `flitfs serve`.
 
 use std::io::ErrorKind;
 
 use anyhow::anyhow;
 use flitfs_server::fs::StateError;
-use flitfs_server::{Provider, StartError};
+use flitfs_server::{Advice, Provider, StartError};
+
+/// What the log advises when a client of `flitfs serve DIR` is refused.
+pub(super) static FOR_DIRECTORY: Advice = Advice {
+    read_only: "to allow changes, add --rw",
+    foreign_owner: "to make every caller the serving user, add --all-squash",
+    root_squashed: "see --squash-to and --no-root-squash",
+    cannot_mount: "the served directory itself is \"/\"",
+    unlisted_host: |host| format!("that host is not allowed; to let it in, add --allow {host}"),
+    local_user: |host| format!("to let in every user of this machine, add --allow {host}"),
+    unprivileged_port: "run the client as root, or drop --secure",
+    rdma_to_secure: "--secure demands a privileged port, and RDMA has none; \
+                     mount over TCP, drop --secure, or add --trust-rdma",
+    rdma_to_secure_export: "mount over TCP, drop --secure, or add --trust-rdma",
+    foreign_handle: "mount again, or serve with the earlier --state-dir",
+    tcp_is_off: "use RDMA, or add tcp to --transport",
+};
+
+/// What the log advises when a client of `flitfs serve --exports FILE` is refused.
+pub(super) static FOR_EXPORTS_FILE: Advice = Advice {
+    unlisted_host: |_| {
+        "no export names that host; to let it in, add it to the exports file and send SIGHUP".into()
+    },
+    rdma_to_secure: "every export of that host is secure, and RDMA has no privileged ports; \
+                     mount over TCP, export as insecure, or add --trust-rdma",
+    rdma_to_secure_export: "mount over TCP, export it as insecure, or add --trust-rdma",
+    foreign_handle: FOR_DIRECTORY.foreign_handle,
+    tcp_is_off: FOR_DIRECTORY.tcp_is_off,
+    ..*Advice::EXPORTS_FILE
+};
 
 /// Adds the advice to the error.
 pub(super) fn explain(error: StartError) -> anyhow::Error {

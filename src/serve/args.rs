@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use flitfs_server::{Builder, IpNet, Lid, Provider, Server, Squash, Transport, User};
 
+use super::advice;
 use crate::parse;
 
 #[derive(clap::Args)]
@@ -97,7 +98,12 @@ pub(crate) struct Args {
 
 impl Args {
     pub(super) fn builder(&self) -> Builder {
+        let advice = match self.exports {
+            Some(_) => &advice::FOR_EXPORTS_FILE,
+            None => &advice::FOR_DIRECTORY,
+        };
         let mut builder = Server::builder()
+            .advice(advice)
             .writable(self.rw)
             .secure(self.secure)
             .trust_rdma(self.trust_rdma)

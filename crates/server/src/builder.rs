@@ -42,6 +42,7 @@ pub struct Builder {
     key: Option<[u8; 16]>,
     lease: Duration,
     client_records: Option<Arc<ClientRecords>>,
+    advice: Option<&'static Advice>,
 }
 
 impl Server {
@@ -62,6 +63,7 @@ impl Server {
             key: None,
             lease: LEASE,
             client_records: None,
+            advice: None,
         }
     }
 }
@@ -73,7 +75,7 @@ impl Builder {
         let (options, key) = (self.options()?, self.key_or_random()?);
         let mut loader = SetLoader::new(self.installer(key)?);
         let export = self.export(fs, &options).key(key);
-        loader.load(vec![export], Advice::COMMAND_LINE)?;
+        loader.load(vec![export], Advice::BUILDER)?;
         let squash_user = options.identities.squash_user();
         Server::start(Loader::Set(loader), &self.listen, squash_user)
     }
@@ -156,13 +158,18 @@ impl Builder {
         let key = self.key_or_random()?;
         let export = self.export(fs, &self.options()?).key(key);
         let served = export.served_from(Arc::new(export.open(None, None)?));
-        Ok(ExportTable::new(vec![served], key, Advice::COMMAND_LINE)?)
+        Ok(ExportTable::new(vec![served], key, Advice::BUILDER)?)
     }
 
     fn installer(&self, key: [u8; 16]) -> Result<TableInstaller, StartError> {
         let service = self.serve(ExportTable::empty(Advice::LIBRARY))?;
         let lists_exports_to_all = self.lists_exports_to_all == Some(true);
-        Ok(TableInstaller::new(service, key, lists_exports_to_all))
+        Ok(TableInstaller::new(
+            service,
+            key,
+            lists_exports_to_all,
+            self.advice,
+        ))
     }
 
     fn serve(&self, table: ExportTable) -> Result<Nfs, StartError> {
@@ -195,8 +202,7 @@ impl Builder {
             .secure(self.secure)
             .crossmnt(true)
             .needs_credentials(false)
-            .squash(self.squash)
-            .advice(Advice::COMMAND_LINE);
+            .squash(self.squash);
         Ok(match self.squash_to {
             Some(user) => options.squash_to(user),
             None if self.acts_as_caller => options,
@@ -393,6 +399,13 @@ impl Builder {
     /// and the same [key](Self::key). Without any they cannot. Run one server on them at a time.
     pub fn client_records(mut self, records: ClientRecords) -> Self {
         self.client_records = Some(Arc::new(records));
+        self
+    }
+
+    /// Sets the advice that the log gives when a client is refused. The default names the settings
+    /// of this library, or the options of the exports file.
+    pub fn advice(mut self, advice: &'static Advice) -> Self {
+        self.advice = Some(advice);
         self
     }
 }

@@ -56,7 +56,7 @@ pub use flitfs_rpc::rdma::{Lid, OpaConfig, Provider};
 pub use flitfs_rpc::server::HealthCheck;
 pub use ipnet::IpNet;
 pub use listen::Ports;
-pub use policy::{Clients, Options, Squash, User};
+pub use policy::{Advice, Clients, Options, Squash, User};
 pub use rpcbind::{AnnounceError, Announcement};
 pub use server::Server;
 pub use stalls::Stalls;

@@ -60,18 +60,20 @@ impl Denial {
 
 impl Display for Denial {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let (address, advice) = (self.address.to_string(), self.advice);
+        let Self {
+            address, advice, ..
+        } = *self;
         match self.reason {
-            DenialReason::Unlisted => f.write_str(&advice.unlisted_host.replace("{}", &address)),
+            DenialReason::Unlisted => f.write_str(&(advice.unlisted_host)(address)),
             DenialReason::LocalUser(uid) => write!(
                 f,
-                "local user {uid} is neither root nor the serving user; {} {address}",
-                advice.local_user
+                "local user {uid} is neither root nor the serving user; {}",
+                (advice.local_user)(address)
             ),
             DenialReason::UnknownUser => write!(
                 f,
-                "the kernel does not say which local user is calling; {} {address}",
-                advice.local_user
+                "the kernel does not say which local user is calling; {}",
+                (advice.local_user)(address)
             ),
             DenialReason::LeftOut => {
                 f.write_str("all that is meant for that host is left out; the log says why")

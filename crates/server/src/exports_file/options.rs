@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use siphasher::sip::SipHasher24;
 
-use crate::policy::{Advice, NO_ID, Options, Squash, User};
+use crate::policy::{NO_ID, Options, Squash, User};
 
 /// The options so far, starting from nfsd's defaults.
 #[derive(Clone)]
@@ -96,8 +96,7 @@ impl ParsedOptions {
             .squash(squash)
             .squash_to(self.anonymous)
             .anonymous(self.anonymous)
-            .root_keeps_groups(true)
-            .advice(Advice::EXPORTS_FILE);
+            .root_keeps_groups(true);
         let fsid = self.fsid_number.or(self.fsid_uuid);
         Ok(fsid.into_iter().fold(options, Options::fsid))
     }

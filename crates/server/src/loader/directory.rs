@@ -95,14 +95,14 @@ impl DirectoryLoader {
 
     fn serve(&mut self, directory: OpenDirectory) -> Result<(), BoxError> {
         let export = (self.reopener.export)(directory.fs()).served_from(directory.store.clone());
-        let table = self.installer.table(vec![export], Advice::COMMAND_LINE)?;
+        let table = self.installer.table(vec![export], Advice::BUILDER)?;
         self.installer.install(table);
         self.served = Some(directory);
         Ok(())
     }
 
     fn serve_nothing(&mut self) {
-        let table = self.installer.table(Vec::new(), Advice::COMMAND_LINE);
+        let table = self.installer.table(Vec::new(), Advice::BUILDER);
         let mut table = table.expect("only an export can fail");
         table.exclusions.push(Exclusion {
             path: "/".into(),

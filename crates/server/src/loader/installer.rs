@@ -21,6 +21,8 @@ pub(crate) struct TableInstaller {
     /// Signs the handles of the pseudo file system.
     key: [u8; 16],
     lists_exports_to_all: bool,
+    /// The embedder's advice, which overrides each loader's default.
+    advice: Option<&'static Advice>,
     /// The latest answers for the exports that are nested now.
     resolved: HashMap<NestedKey, Way>,
     resolve_guard: HangGuard<NestedKey, Option<Way>>,
@@ -40,7 +42,12 @@ pub(crate) struct InstanceOpener {
 }
 
 impl TableInstaller {
-    pub(crate) fn new(service: Nfs, key: [u8; 16], lists_exports_to_all: bool) -> Self {
+    pub(crate) fn new(
+        service: Nfs,
+        key: [u8; 16],
+        lists_exports_to_all: bool,
+        advice: Option<&'static Advice>,
+    ) -> Self {
         Self {
             service: Arc::new(service),
             instance_opener: InstanceOpener {
@@ -50,6 +57,7 @@ impl TableInstaller {
             },
             key,
             lists_exports_to_all,
+            advice,
             resolved: HashMap::new(),
             resolve_guard: HangGuard::for_quick_tasks(),
             unresolved_table: None,
@@ -58,9 +66,13 @@ impl TableInstaller {
 
     pub(super) fn table(
         &self,
-        exports: Vec<export::ServedExport>,
-        advice: &'static Advice,
+        mut exports: Vec<export::ServedExport>,
+        default_advice: &'static Advice,
     ) -> Result<ExportTable, TableError> {
+        let advice = self.advice.unwrap_or(default_advice);
+        for rule in exports.iter_mut().flat_map(|export| &mut export.rules) {
+            rule.options.advice = advice;
+        }
         let mut table = ExportTable::new(exports, self.key, advice)?;
         table.lists_exports_to_all = self.lists_exports_to_all;
         Ok(table)

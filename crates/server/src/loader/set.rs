@@ -26,7 +26,7 @@ impl SetLoader {
     pub(crate) fn load(
         &mut self,
         exports: Vec<Export>,
-        advice: &'static Advice,
+        default_advice: &'static Advice,
     ) -> Result<(), StartError> {
         Export::check_all(&exports)?;
         let (mut served, mut entries) = (HashMap::new(), Vec::new());
@@ -35,7 +35,7 @@ impl SetLoader {
             entries.push(export.served_from(store.clone()));
             served.insert(export.path().to_owned(), (export, store));
         }
-        let table = self.installer.table(entries, advice)?;
+        let table = self.installer.table(entries, default_advice)?;
         if let Err(path) = self.installer.install_if_resolved(table) {
             let source = format!("the way to it cannot be looked up, or {NO_ANSWER}").into();
             return Err(StartError::Export { path, source });

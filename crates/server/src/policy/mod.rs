@@ -13,7 +13,7 @@ mod wildcard;
 
 use std::path::PathBuf;
 
-pub(crate) use self::advice::Advice;
+pub use self::advice::Advice;
 pub use self::clients::Clients;
 pub(crate) use self::clients::{Choice, HostMatcher};
 pub(crate) use self::groups::ManagedGroups;

@@ -19,6 +19,7 @@ pub struct Options {
     pub(crate) needs_credentials: bool,
     pub(crate) mounts_as_root: bool,
     pub(crate) identities: SquashRules,
+    /// Replaced by the server's own advice when the export is put in a table.
     pub(crate) advice: &'static Advice,
 }
 
@@ -127,11 +128,6 @@ impl Options {
     /// Sets who a caller is that claims no ID, by default `nobody`.
     pub fn anonymous(mut self, user: User) -> Self {
         self.identities.anonymous = user;
-        self
-    }
-
-    pub(crate) fn advice(mut self, advice: &'static Advice) -> Self {
-        self.advice = advice;
         self
     }
 
