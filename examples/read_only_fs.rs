@@ -1,4 +1,4 @@
-//! Serves a read-only file system of its own over RDMA and TCP, on whichever ports are free.
+//! Implements a minimal read-only file system, and serves it over RDMA and TCP on any free ports.
 
 use flitfs_server::{Server, fs::*};
 

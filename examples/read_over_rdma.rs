@@ -1,4 +1,4 @@
-//! Writes a file to standard output, having read it over software RoCE.
+//! Reads a file over software RoCE, and writes it to standard output.
 
 use std::io::Write;
 
@@ -8,7 +8,7 @@ use flitfs_client::{Client, Options, Transport, Url};
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args = Vec::from_iter(std::env::args_os().skip(1));
     let mut options = Options::default();
-    // `Transport::Verbs` takes an adapter. With `None`, the client chooses, and may take TCP.
+    // `Transport::Verbs` would use an adapter. With `None` the client chooses, and may pick TCP.
     options.transport = Some(Transport::Roce);
     match &args[..] {
         [_] => {}
@@ -22,7 +22,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let client = Client::connect(&url, &options).await?;
     let printed = print(&client, &url).await;
-    // This tells the server that the client has gone, so it comes after a failure too.
+    // Close even after a failure, to tell the server that the client has gone.
     client.close().await;
     Ok(printed?)
 }

@@ -11,7 +11,7 @@ use flitfs_server::{Server, fs::MemoryFs};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// An empty server in memory, which stops when it is dropped, and a client of it.
+/// Starts an empty server in memory, and connects a client. The server stops when it is dropped.
 async fn start(transport: Transport) -> Result<(Server, Client)> {
     let builder = Server::builder().any_ports().writable(true);
     let server = builder.start(Arc::new(MemoryFs::new()))?;

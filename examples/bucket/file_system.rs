@@ -1,7 +1,8 @@
 //! A bucket as a [`FileSystem`]: an object is a file, and a prefix of keys is a directory.
 //!
-//! A key is too long for a file handle, so an id is a hash of it, and a table leads back. The ids
-//! are the same in every run. After a restart, one listing of the bucket fills the table again.
+//! A key can be too long for a file handle, so a file's id is a hash of its key, and a table maps
+//! each id back to its key. The ids are the same in every run. After a restart, one listing of the
+//! bucket fills the table again.
 //!
 //! Where `a` and `a/b` are both keys, `a` is the directory. A part of a key that is too long for a
 //! file name is not shown.
@@ -35,7 +36,7 @@ pub(crate) enum Node {
     File(ObjectMeta),
 }
 
-/// In the order of their cookies.
+/// The entries of a directory, in the order of their cookies.
 type Children = Arc<[(Cookie, Node)]>;
 
 impl Bucket {
@@ -133,7 +134,7 @@ impl FileSystem for Bucket {
         Ok((node, attributes))
     }
 
-    /// A node lasts for one call, so what it was resolved with is fresh enough.
+    /// A node lasts for one call, so the metadata that `resolve` fetched is fresh enough.
     async fn attributes(&self, _: &Context<'_>, node: &Node) -> Result<Attributes> {
         Ok(node.attributes())
     }
@@ -203,13 +204,14 @@ impl Node {
         FileId::new(&self.hash().as_bytes()).expect("16 bytes fit")
     }
 
-    /// A file that takes the place of a directory gets another.
+    /// Hashes the key and the type, so that a file that replaces a directory gets another id.
     fn hash(&self) -> sip128::Hash128 {
         let is_file = matches!(self, Self::File(_));
         sip128::SipHasher::new_with_keys(is_file.into(), 0).hash(self.path().as_ref().as_bytes())
     }
 
-    /// It depends on no other entry, and is positive as an `off_t`.
+    /// The node's cookie in listings. It depends on no other entry, so it stays valid while the
+    /// bucket changes. It is positive as an `off_t`.
     fn cookie(&self) -> Cookie {
         Cookie((hash(self.path().as_ref()) >> 1).max(Cookie::MIN.0))
     }
@@ -223,7 +225,8 @@ impl Node {
             attributes.mtime.nanoseconds = object.last_modified.timestamp_subsec_nanos();
             attributes.change = object.e_tag.as_deref().map(hash);
         } else {
-            // Nothing tells when a prefix changes. A time that moves on makes clients look again.
+            // A bucket does not tell when a prefix changes. An mtime that advances regularly makes
+            // clients list the directory again.
             let (now, step) = (Timestamp::now().seconds, DIRECTORY_LIFETIME.as_secs());
             attributes.mtime.seconds = now - now % step.cast_signed();
             attributes.change = Some(attributes.mtime.seconds.cast_unsigned());
@@ -251,5 +254,5 @@ fn convert(error: object_store::Error) -> Error {
     }
 }
 
-/// For how long what was seen of a directory is taken to hold.
+/// How long a directory's listing is assumed to stay valid.
 const DIRECTORY_LIFETIME: Duration = Duration::from_secs(10);

@@ -1,4 +1,5 @@
-//! The example against a bucket in memory, and beside a local directory with the same files.
+//! Tests the example on a bucket in memory, and compares it with a local directory of the same
+//! files.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -158,7 +159,7 @@ async fn find(bucket: &Bucket, path: &str) -> Result<Entry> {
     Ok(entry)
 }
 
-/// A client that runs as root must get into the temporary directory too.
+/// Root is not squashed, so that the tests can read the temporary directory when they run as root.
 fn serve(fs: impl FileSystem) -> Server {
     let builder = Server::builder().any_ports();
     let builder = builder.squash(flitfs_server::Squash::None);

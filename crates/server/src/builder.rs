@@ -1,3 +1,5 @@
+//! The settings of a server, and the ways to start one.
+
 use std::error::Error;
 use std::io;
 use std::net::IpAddr;
@@ -22,9 +24,10 @@ use crate::service::Nfs;
 use crate::state::State;
 use crate::{Export, Exports, StartError};
 
-/// The settings of a [`Server`] that is yet to start.
+/// Configures and starts a [`Server`].
 ///
-/// The defaults are safe: read-only, on loopback, for root and this process's user, root squashed.
+/// The defaults are safe. The server is read-only, listens on loopback, lets in only root and the
+/// user of this process, and squashes root.
 #[derive(Clone)]
 #[must_use]
 pub struct Builder {
@@ -46,7 +49,7 @@ pub struct Builder {
 }
 
 impl Server {
-    /// The default settings.
+    /// Returns a builder with the default settings.
     pub fn builder() -> Builder {
         Builder {
             listen: ListenConfig::default(),
@@ -82,9 +85,9 @@ impl Builder {
 
     /// Starts to serve `exports`, which [`Server::set_exports`] can replace.
     ///
-    /// They say who may do what, so [`Self::allow`], [`Self::writable`], [`Self::secure`] and
-    /// squashing must be left alone. [`Self::key`] signs the handles of the directories that lead
-    /// NFSv4 clients to them.
+    /// Each export names its own clients and options, so this fails if [`Self::allow`],
+    /// [`Self::writable`], [`Self::secure`] or squashing has been set. [`Self::key`] signs the
+    /// handles of the pseudo file system, which leads NFSv4 clients to the exports.
     pub fn start_with(
         &self,
         exports: impl IntoIterator<Item = Export>,
@@ -97,8 +100,8 @@ impl Builder {
         Server::start(Loader::Set(loader), &listen, User::NOBODY)
     }
 
-    /// Like [`Self::start`], and goes on to serve whatever directory takes the place of `fs` at the
-    /// canonical `path`: a disk that is mounted there, or what an unmount uncovers.
+    /// Like [`Self::start`], for the local directory `fs` at the canonical `path`. If a mount or an
+    /// unmount puts another directory at `path`, the server serves that one instead.
     ///
     /// `reopen` opens the directory at `path`, and gives the [key](Self::key) for its handles.
     /// It is called after `fs` has been closed, and every second for as long as it fails.
@@ -128,8 +131,9 @@ impl Builder {
     /// What cannot be served is logged and left out; see [`Server::exports`]. The server follows
     /// mounts and directories as they come and go.
     ///
-    /// The file says who may do what, so [`Self::allow`], [`Self::writable`], [`Self::secure`] and
-    /// squashing must be left alone. Keys and client records come from `state`.
+    /// The file names the clients and their options, so this fails if [`Self::allow`],
+    /// [`Self::writable`], [`Self::secure`] or squashing has been set. Keys and client records come
+    /// from `state`.
     pub fn start_exports(
         &self,
         exports: &Exports,
@@ -146,7 +150,7 @@ impl Builder {
         Server::start(Loader::File(Box::new(loader)), &listen, User::NOBODY)
     }
 
-    /// What [`Self::start`] would serve, without any thread.
+    /// Builds the service that [`Self::start`] would run, without sockets or event loops.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn service<F: FileSystem>(&self, fs: Arc<F>) -> Result<Nfs, StartError> {
         self.check()?;
@@ -183,13 +187,14 @@ impl Builder {
         .with_metrics(self.has_metrics.then(Arc::default)))
     }
 
-    /// These settings as one export, `/`, with the same `options` for every client.
+    /// Turns these settings into one export, `/`, with the same `options` for every client.
     fn export<F: FileSystem>(&self, fs: Arc<F>, options: &Options) -> Export {
         let export = Export::new("/", fs).acts_as_caller(self.acts_as_caller);
         let allow = |export: Export, &network: &IpNet| export.client(network, options.clone());
         let export = self.allowed.iter().fold(export.keep_fsids(true), allow);
         let mut export = export.client(Clients::OwnUsers, options.clone());
-        // `showmount -e` names this machine only where an empty list would mean everyone.
+        // `showmount -e` lists "localhost" only if there is no other client, because an empty list
+        // would mean everyone.
         if let [_, .., own_users] = &mut export.rules[..] {
             own_users.name.clear();
         }
@@ -217,7 +222,7 @@ impl Builder {
         self.key.map_or_else(random, Ok)
     }
 
-    /// Where to listen, for exports that bring their own clients.
+    /// Checks the settings for exports that name their own clients, and returns where to listen.
     fn listen_for_exports(&self) -> Result<ListenConfig, StartError> {
         let is_squash_set = self.squash != Squash::Root || self.squash_to.is_some();
         if self.writable || self.secure || is_squash_set || !self.allowed.is_empty() {
@@ -229,7 +234,7 @@ impl Builder {
         Ok(listen)
     }
 
-    /// Finds the settings that contradict each other, as [`Self::start`] would.
+    /// Fails if the settings contradict each other, as [`Self::start`] would.
     pub fn check(&self) -> Result<(), StartError> {
         self.listen.check()?;
         let exposed = self.listen.addresses.iter().find(|ip| !ip.is_loopback());
@@ -255,7 +260,7 @@ impl Builder {
 
     /// Adds an address to listen on, in place of `127.0.0.1` and `::1`.
     ///
-    /// `::` takes IPv4 as well. Any but a loopback address needs [`Self::allow`].
+    /// `::` accepts IPv4 too. An address other than loopback needs [`Self::allow`].
     pub fn listen(mut self, address: IpAddr) -> Self {
         self.listen.addresses.push(address.to_canonical());
         self
@@ -263,14 +268,15 @@ impl Builder {
 
     /// Lets in a host or network. Every user there can then claim any user ID.
     ///
-    /// Verbs is served only if there is one.
+    /// An RDMA device (verbs) is served only if some host or network is allowed.
     pub fn allow(mut self, network: impl Into<IpNet>) -> Self {
         self.allowed.push(network.into());
         self.listen.allows_addresses = true;
         self
     }
 
-    /// Demands a source port below 1024 of TCP clients, which includes everyone's MOUNT calls.
+    /// Requires TCP clients to use a source port below 1024. That includes every client's MOUNT
+    /// calls, which are always on TCP.
     ///
     /// RDMA has no such ports, so its clients are refused unless [`Self::trust_rdma`] is set.
     pub fn secure(mut self, secure: bool) -> Self {
@@ -285,7 +291,8 @@ impl Builder {
         self
     }
 
-    /// Looks each caller's groups up on this machine, in place of the 16 at most that a call carries.
+    /// Looks up each caller's groups on this machine, instead of using the list in the call, which
+    /// holds at most 16.
     pub fn manage_gids(mut self, manages: bool) -> Self {
         self.manages_gids = manages;
         self
@@ -297,15 +304,15 @@ impl Builder {
         self
     }
 
-    /// Says whether a host without any export may list them all, as `showmount -e` does. By default
-    /// it may do so only with an exports file, as with mountd.
+    /// Sets whether a host that has no export may list all exports, as `showmount -e` does. By
+    /// default it may do so only if the server has an exports file, as with mountd.
     pub fn list_exports_to_all(mut self, lists: bool) -> Self {
         self.lists_exports_to_all = Some(lists);
         self
     }
 
     /// Sets the memory for the buffers of all calls and replies, by default 256 MiB. Calls wait
-    /// while it is in use.
+    /// while all of it is in use.
     pub fn memory(mut self, bytes: usize) -> Self {
         self.listen.memory = bytes;
         self
@@ -313,7 +320,8 @@ impl Builder {
 
     /// Serves NFS over exactly these transports, or fails to start. MOUNT is always on TCP.
     ///
-    /// The default is TCP and whichever others can be had, but for Omni-Path; see [`Server::skipped`].
+    /// The default is TCP and every available kind of RDMA except Omni-Path. [`Server::skipped`]
+    /// says why any of those is not served.
     pub fn transports(mut self, transports: impl IntoIterator<Item = Transport>) -> Self {
         self.listen.transports = Some(transports.into_iter().collect());
         self
@@ -331,7 +339,8 @@ impl Builder {
         self
     }
 
-    /// Sets RoCE's UDP port. 0 takes any free one. Only flitfs clients reach any but 4791.
+    /// Sets RoCE's UDP port, by default 4791. 0 takes any free one. Only flitfs clients can reach a
+    /// port other than 4791.
     pub fn udp_port(mut self, port: u16) -> Self {
         self.listen.udp_port = port;
         self
@@ -343,7 +352,8 @@ impl Builder {
         self
     }
 
-    /// Sets the server's Omni-Path LID, by default 1. An extended one makes every connection 16B.
+    /// Sets the server's Omni-Path LID, by default 1. With an extended LID, every connection uses
+    /// 16B packets.
     pub fn lid(mut self, lid: crate::Lid) -> Self {
         self.listen.opa.lid = Some(lid);
         self
@@ -354,7 +364,7 @@ impl Builder {
         self.tcp_port(0).rdma_port(0).udp_port(0).opa_port(0)
     }
 
-    /// Takes the ports that an earlier server had.
+    /// Uses the ports that an earlier server had.
     pub fn ports(self, ports: Ports) -> Self {
         self.tcp_port(ports.tcp)
             .rdma_port(ports.rdma.unwrap_or(0))
@@ -375,14 +385,15 @@ impl Builder {
         self
     }
 
-    /// Says whether the file system can make files that belong to any caller; by default, whether
-    /// this process is root. If it cannot, other users may not create files.
+    /// Declares whether the file system can create files that belong to any caller. The default is
+    /// `true` if this process runs as root. If it cannot, only root and the serving user may create
+    /// files.
     pub fn acts_as_caller(mut self, acts_as_caller: bool) -> Self {
         self.acts_as_caller = acts_as_caller;
         self
     }
 
-    /// Sets the secret that signs file handles. The default is a random one, with which no handle
+    /// Sets the secret that signs file handles. The default is a random key, so that no handle
     /// outlives the server.
     pub fn key(mut self, key: [u8; 16]) -> Self {
         self.key = Some(key);
@@ -396,7 +407,8 @@ impl Builder {
     }
 
     /// Lets NFSv4 clients reclaim their opens and locks from the next server that has these records
-    /// and the same [key](Self::key). Without any they cannot. Run one server on them at a time.
+    /// and the same [key](Self::key). Without records, clients cannot reclaim. Only one server may
+    /// use the records at a time.
     pub fn client_records(mut self, records: ClientRecords) -> Self {
         self.client_records = Some(Arc::new(records));
         self
@@ -410,5 +422,5 @@ impl Builder {
     }
 }
 
-/// The same as Linux nfsd's.
+/// The default lease, which is that of Linux's nfsd.
 const LEASE: Duration = Duration::from_secs(90);

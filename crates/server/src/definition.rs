@@ -1,4 +1,5 @@
-//! An export as a value: what is served, where, and to whom.
+//! The public description of an export: what is served, where, and to whom. A loader opens it, and
+//! turns it into an entry of the export table.
 
 use std::any::TypeId;
 use std::collections::HashMap;
@@ -16,7 +17,7 @@ use crate::export::{self, Backend, Store, StoreSettings};
 use crate::policy::{Clients, Options, Rule, Squash, User};
 use crate::random::random;
 
-/// A file system, the path at which clients find it, and who may use it on which terms.
+/// A file system, the path at which clients find it, and who may use it with which options.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -36,10 +37,10 @@ use crate::random::random;
 #[derive(Clone)]
 #[must_use]
 pub struct Export {
-    /// Its path, then others that lead there through symlinks.
+    /// The export's path, followed by any other paths that lead there through symlinks.
     pub(crate) paths: Vec<PathBuf>,
     backend: Arc<dyn Fn() -> Backend + Send + Sync>,
-    /// Tells the file system from every other that exists at the same time.
+    /// The address of the file system in memory, which identifies it for as long as it exists.
     fs_address: usize,
     is_local: bool,
     key: Option<[u8; 16]>,
@@ -52,8 +53,8 @@ pub struct Export {
 impl Export {
     /// Serves `fs` at the absolute `path`, which need not exist on this machine.
     ///
-    /// Until it has a [client](Self::client), root and the serving user can read it from this
-    /// machine.
+    /// An export without any [client](Self::client) is read-only, for root and the serving user on
+    /// this machine.
     pub fn new<F: FileSystem>(path: impl AsRef<Path>, fs: Arc<F>) -> Self {
         Self {
             paths: vec![path.as_ref().components().collect()],
@@ -68,7 +69,7 @@ impl Export {
         }
     }
 
-    /// Lets `clients` in, with `options`. A host gets the options of the first that names it.
+    /// Lets `clients` in, with `options`. If several calls name a host, the first one counts.
     pub fn client(mut self, clients: impl Into<Clients>, options: Options) -> Self {
         let clients = clients.into();
         self.rules.push(Rule {
@@ -79,23 +80,24 @@ impl Export {
         self
     }
 
-    /// Sets the secret that signs its file handles. Give each export its own, and keep it for as
-    /// long as the file system's ids mean the same files.
+    /// Sets the secret that signs the export's file handles. Give each export its own key, and keep
+    /// it for as long as the file system's ids mean the same files.
     ///
-    /// The default is a random one, with which handles last until the export is withdrawn.
+    /// The default is a random key, so that handles last only until the export is withdrawn.
     pub fn key(mut self, key: [u8; 16]) -> Self {
         self.key = Some(key);
         self
     }
 
-    /// Says whether the file system can make files that belong to any caller; by default, whether
-    /// this process is root. If it cannot, other users may not create files.
+    /// Declares whether the file system can create files that belong to any caller. The default is
+    /// `true` if this process runs as root. If it cannot, only root and the serving user may create
+    /// files.
     pub fn acts_as_caller(mut self, acts_as_caller: bool) -> Self {
         self.acts_as_caller = acts_as_caller;
         self
     }
 
-    /// Says that the file system is the directory at the export's path on this machine.
+    /// Declares that the file system is the directory at the export's path on this machine.
     ///
     /// MOUNT then follows absolute symlinks that end inside it. Only such exports can lie inside
     /// one another.
@@ -107,18 +109,18 @@ impl Export {
     /// Shows clients the fsids as the file system gives them. They must then differ from those of
     /// the other exports, unless the files are the same.
     ///
-    /// By default the export's path is mixed into them, which sees to that.
+    /// By default, a hash of the export's path is mixed into each fsid to make them differ.
     pub fn keep_fsids(mut self, keeps: bool) -> Self {
         self.keeps_fsids = keeps;
         self
     }
 
-    /// The path at which clients find it.
+    /// The path at which clients find the export.
     pub fn path(&self) -> &Path {
         &self.paths[0]
     }
 
-    /// Finds what is wrong with a set of exports, as far as that shows without opening them.
+    /// Checks a set of exports, as far as that is possible without opening them.
     pub(crate) fn check_all(exports: &[Self]) -> Result<(), StartError> {
         let mut by_path = HashMap::new();
         for export in exports {
@@ -170,21 +172,23 @@ impl Export {
         StartError::Export { path, source }
     }
 
-    /// Whether this is `earlier` with at most other clients and options.
+    /// Whether this has the same path, file system and key as `earlier`. Its clients and options
+    /// may differ.
     pub(crate) fn is_same_export_as(&self, earlier: &Self) -> bool {
         (self.path(), self.fs_address, self.key)
             == (earlier.path(), earlier.fs_address, earlier.key)
     }
 
-    /// The settings of its store. `earlier` is the store of the export that it succeeds.
+    /// The settings with which to open the back end. `earlier` is the back end of the export that
+    /// this one replaces, whose key is kept if this one has none.
     pub(crate) fn store_settings(&self, earlier: Option<&Store>) -> io::Result<StoreSettings> {
         let key = self.key.or(earlier.map(|store| store.settings.key));
         let path_hash = SipHasher24::new().hash(self.path().as_os_str().as_bytes());
         Ok(StoreSettings {
             key: key.map_or_else(random, Ok)?,
             acts_as_caller: self.acts_as_caller,
-            // A local file has the same id in every export, so those that overlap see each
-            // other's changes.
+            // A local file has the same id in every export. Local exports therefore share one id
+            // space, so that overlapping ones see each other's changes.
             id_space: if self.is_local {
                 0
             } else {
@@ -202,7 +206,7 @@ impl Export {
         Store::new((self.backend)(), self.store_settings(earlier)?, closers)
     }
 
-    /// What a table holds of it, given a store that it has [opened](Self::open).
+    /// Makes the export's entry for a table, from a back end that [`Self::open`] returned.
     pub(crate) fn served_from(&self, store: Arc<Store>) -> export::ServedExport {
         if self.rules.is_empty() {
             let for_own_users = self.clone().client(Clients::OwnUsers, Options::new());
@@ -217,7 +221,7 @@ impl Export {
     }
 }
 
-/// The key is left out.
+/// Leaves out the key, which is a secret.
 impl fmt::Debug for Export {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Export")

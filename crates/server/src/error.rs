@@ -1,3 +1,5 @@
+//! The error of starting a server.
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -10,30 +12,31 @@ use crate::export::TableError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
-    /// The server was to face the network without being told whom to let in.
+    /// The server would listen beyond loopback, but no client is allowed.
     #[error("{listen} can be reached from other machines, but none is allowed")]
     NobodyAllowed {
         /// The address that is not a loopback address.
         listen: IpAddr,
     },
-    /// Every caller was to become a user for whom the server cannot make files.
+    /// All callers would be squashed to a user for whom the server cannot create files.
     #[error("a server that runs as user {serving} cannot create files for user {squash}")]
     CannotActAs {
         /// The user that the server runs as.
         serving: u32,
-        /// The user that callers were to become.
+        /// The squash user.
         squash: u32,
     },
     /// An export cannot be served as it is described.
     #[error("cannot export {path:?}")]
     Export {
-        /// Its path.
+        /// The export's path.
         path: PathBuf,
         /// The cause.
         source: Box<dyn std::error::Error + Send + Sync>,
     },
-    /// Exports or an exports file were given along with settings that say who may do what, or to a
-    /// server that takes its exports from elsewhere.
+    /// Access was configured in two ways at once. Either exports or an exports file were combined
+    /// with the builder's own access settings, or a running server was given exports of another
+    /// kind than it was started with.
     #[error(
         "who may do what is set by only one of a set of exports, an exports file and the server's settings"
     )]
@@ -41,12 +44,12 @@ pub enum StartError {
     /// The memory for buffers would not hold the largest call.
     #[error("{bytes} bytes of memory for buffers are too few; it takes at least {} MiB", .bytes_min.div_ceil(1 << 20))]
     TooLittleMemory {
-        /// What was asked for.
+        /// The configured size.
         bytes: usize,
-        /// The least that works.
+        /// The smallest size that works.
         bytes_min: usize,
     },
-    /// NFS was to be served over UDP.
+    /// UDP was among the transports, but NFS is never served over it.
     #[error("NFS is not served over UDP")]
     Udp,
     /// This process can use no RDMA device.
@@ -70,12 +73,12 @@ pub enum StartError {
         /// The cause.
         source: rdma::Error,
     },
-    /// Verbs was to be served, but could have admitted nobody.
+    /// Verbs was requested, but no address is allowed, so it could admit no client.
     #[error(
         "cannot serve verbs: a device does not tell who owns a local peer, so it admits only allowed addresses"
     )]
     VerbsAllowsNobody,
-    /// Software iWARP's TCP port went to the server's own verbs listener.
+    /// Software iWARP cannot have its TCP port, because the server's own verbs listener holds it.
     #[error(
         "cannot serve iwarp in software: RDMA device {device:?} holds TCP port {port}, and speaks iWARP there"
     )]
@@ -85,10 +88,10 @@ pub enum StartError {
         /// The RDMA service port.
         port: u16,
     },
-    /// The [`ClientRecords`](flitfs_fs::ClientRecords) failed.
+    /// The [`ClientRecords`](flitfs_fs::ClientRecords) could not be read.
     #[error("cannot read from the state directory which clients may reclaim their locks")]
     ClientRecords(#[source] io::Error),
-    /// The system had no threads, descriptors or random bytes to give.
+    /// The system could not provide a thread, a descriptor or random bytes.
     #[error("cannot start the server")]
     System(#[from] io::Error),
 }

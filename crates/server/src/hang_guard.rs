@@ -1,12 +1,13 @@
 //! Bounded waits for file systems that may never answer.
 //!
 //! A system call on a hung file system cannot be cancelled, so it is made on a thread that can be
-//! left behind. One thread takes a batch of probes in turn, and another takes the rest over whenever
-//! a probe is slow. A probe that is given up on is not made again until it has returned, so each
-//! key costs one thread at most. Its late answer then serves the next probe of that key.
+//! abandoned. One thread runs a batch of tasks in turn. Whenever a task is slow, a new thread takes
+//! over the rest of the batch. Each task has a key, such as its path. After a task has timed out,
+//! no other task with that key is started until it returns, so a key costs at most one stuck
+//! thread. The late answer is then given to the next task with that key.
 //!
-//! A start or a reload makes several batches, and a file system that hangs in one tends to hang in
-//! the next. So a thread that has just given up on a probe waits only briefly for other quick ones.
+//! A start or a reload runs several batches, and a file system that hangs in one tends to hang in
+//! the next. So a caller that has just had a timeout uses a shorter one for further quick tasks.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -18,28 +19,29 @@ use std::{io, thread};
 
 use parking_lot::Mutex;
 
-/// Probes of one kind, which find a `T` for a key.
+/// Runs tasks that may hang. Each task computes a `T` for a key `K`.
 pub(crate) struct HangGuard<K, T> {
-    /// How long a probe may hold up the next. It halves with each in a row that takes longer, so
-    /// that many hung ones cost little more than one.
+    /// How long a task may run before a new thread takes over the rest. This halves with each slow
+    /// task in a row, so that many hung tasks cost little more time than one.
     handover_after: Duration,
-    /// How long the last ones are waited for.
+    /// How long to wait for the next answer once every task has started.
     timeout: Duration,
-    /// The same, for a thread that has just given up on a probe of any kind.
+    /// Replaces `timeout` if the calling thread has just had a timeout in any guard.
     timeout_after_hang: Duration,
     stuck: Mutex<Vec<StuckBatch<K, T>>>,
 }
 
-/// The probes of one batch that have not returned.
+/// The tasks of one batch that timed out and have not returned yet.
 struct StuckBatch<K, T> {
     keys: HashSet<K>,
     answers: Receiver<Answer<K, T>>,
 }
 
+/// A task's key, its result, and when it finished.
 type Answer<K, T> = (K, T, Instant);
 
 impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
-    /// For probes that make a few system calls.
+    /// A guard for tasks that make only a few system calls.
     pub(crate) const fn for_quick_tasks() -> Self {
         let mut guard = Self::new(Duration::from_millis(10), Duration::from_secs(3));
         guard.timeout_after_hang = Duration::from_millis(300);
@@ -55,12 +57,13 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
         }
     }
 
-    /// `None` if there is no answer in time.
+    /// Runs one task. Returns `None` if it does not answer in time.
     pub(crate) fn run(&self, key: K, task: impl FnOnce() -> T + Send + 'static) -> Option<T> {
         self.run_all([(key.clone(), task)]).remove(&key)
     }
 
-    /// Runs the first probe of each key, in order. Those without an answer in time are left out.
+    /// Runs the tasks in order, but only the first for each key. Those that do not answer in time
+    /// are missing from the result.
     pub(crate) fn run_all<P: FnOnce() -> T + Send + 'static>(
         &self,
         tasks: impl IntoIterator<Item = (K, P)>,
@@ -143,7 +146,8 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
     }
 }
 
-/// Each batch starts its own threads, which so have the caller's mounts and working directory.
+/// Starts a thread that runs the tasks in `queue`. Each batch starts its own threads, so that they
+/// inherit the caller's mount namespace and working directory.
 fn spawn_worker<K: Send + 'static, T: Send + 'static, P: FnOnce() -> T + Send + 'static>(
     queue: Arc<Mutex<VecDeque<(K, P)>>>,
     answers: Sender<Answer<K, T>>,
@@ -159,14 +163,14 @@ fn spawn_worker<K: Send + 'static, T: Send + 'static, P: FnOnce() -> T + Send + 
 }
 
 thread_local! {
-    /// When this thread last gave up on a probe.
+    /// When this thread last stopped waiting for a task.
     static LAST_TIMEOUT: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// What is said of a path whose probe was given up on.
+/// The error message for a path whose task timed out.
 pub(crate) const NO_ANSWER: &str = "its file system does not answer";
 const HANDOVER_AFTER_MIN: Duration = Duration::from_millis(1);
-/// A running server asks again each second.
+/// How long a late answer stays usable. A running server asks again each second.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
 
 #[cfg(test)]

@@ -12,12 +12,13 @@
 //! # Ok::<(), flitfs_server::StartError>(())
 //! ```
 //!
-//! [`Builder::start_with`] serves any number of [`Export`]s instead, each with clients and options of
-//! its own, and [`Builder::start_exports`] serves the directories of an exports file.
+//! [`Builder::start_with`] serves any number of [`Export`]s instead, each with clients and options
+//! of its own, and [`Builder::start_exports`] serves the directories of an exports file.
 //!
-//! Inside, `policy` holds the rules for clients, `admission` applies them to each connection, and
-//! `service` routes its calls. `v3`, `v4` and `mount` only translate: handles, squashing and every
-//! permission check belong to `export`.
+//! Inside the crate, `loader` puts the exports in force, `policy` holds their rules for clients,
+//! and `admission` applies those to each connection. `service` routes each call to a front end:
+//! `v3`, `v4` or `mount`. The front ends only translate. File handles, squashing and every
+//! permission check belong to `export`, and opens, locks and leases to `state`.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -14,20 +14,21 @@ use crate::service::Nfs;
 /// Where a server is to listen, and with how much memory for its calls.
 #[derive(Clone)]
 pub(crate) struct ListenConfig {
-    /// Loopback if empty.
+    /// The addresses to bind. If there are none, the loopback addresses are bound.
     pub(crate) addresses: Vec<IpAddr>,
-    /// `None` for whichever can be had, but for Omni-Path.
+    /// `None` means every available transport except Omni-Path.
     pub(crate) transports: Option<Vec<Transport>>,
     pub(crate) tcp_port: u16,
     pub(crate) rdma_port: u16,
     pub(crate) udp_port: u16,
     pub(crate) opa: rdma::OpaConfig,
-    /// Whether any peer is let in for its address alone.
+    /// Whether any peer is admitted by its address alone. Verbs needs that, because a device does
+    /// not tell which local user owns a connection.
     pub(crate) allows_addresses: bool,
     pub(crate) memory: usize,
 }
 
-/// Event loops that listen, and where.
+/// The event loops with their bound sockets, and what was bound.
 pub(crate) struct Listeners {
     pub(crate) rpc: rpc::Server,
     pub(crate) addresses: Vec<IpAddr>,
@@ -67,7 +68,8 @@ impl ListenConfig {
     }
 
     pub(crate) fn bind(&self, service: &Arc<Nfs>) -> Result<Listeners, StartError> {
-        // The port that the kernel chose on the first address may be taken on the next.
+        // A port that the kernel chose on the first address may be taken on the next, so try again
+        // if that happens.
         for _ in 1..BIND_ATTEMPTS_MAX {
             match self.bind_once(service) {
                 Err(error) if self.is_ephemeral_port_clash(&error) => {}
@@ -144,7 +146,7 @@ impl ListenConfig {
         loopback
     }
 
-    /// Returns whether `provider` is served at all, and why not wherever it is not.
+    /// Binds `provider` on each address. Returns whether it is served on any, and the errors.
     fn bind_provider(
         &self,
         rpc: &rpc::Server,
@@ -164,8 +166,8 @@ impl ListenConfig {
                 Ok(()) => is_served = true,
                 Err(error) => errors.push(error),
             }
-            // Clients are told of the first address, so the rest are no use without it. A device
-            // is another matter, as it can have only some of the addresses.
+            // Clients are told the first address, so stop at the first failure. Verbs is the
+            // exception, because a device may have only some of the addresses.
             if !errors.is_empty() && provider != Provider::Verbs {
                 break;
             }
@@ -178,7 +180,8 @@ impl ListenConfig {
         (self.allows_addresses.then_some(())).ok_or(StartError::VerbsAllowsNobody)
     }
 
-    /// Listens for one kind of RDMA, on those of `ports` that are settled, and settles the rest.
+    /// Listens for one kind of RDMA on one address. It reuses the `ports` that are already bound,
+    /// and records the ones that it binds.
     fn bind_rdma(
         &self,
         rpc: &rpc::Server,
@@ -211,7 +214,7 @@ impl ListenConfig {
         Ok(())
     }
 
-    /// Whether `error` is about a port that the caller left to chance.
+    /// Whether `error` says that a port is in use although the caller asked for any free one.
     fn is_ephemeral_port_clash(&self, error: &StartError) -> bool {
         let port = match error {
             StartError::Tcp { .. } => self.tcp_port,
@@ -244,7 +247,7 @@ impl Default for ListenConfig {
     }
 }
 
-/// Names the cause if software iWARP lost its port to our own verbs listener.
+/// Replaces `error` with a clearer one if our own verbs listener holds the port of software iWARP.
 fn explain_iwarp_conflict(error: StartError, served: &[Provider], ports: Ports) -> StartError {
     if let StartError::Rdma {
         provider: Provider::Iwarp,
@@ -262,8 +265,8 @@ fn explain_iwarp_conflict(error: StartError, served: &[Provider], ports: Ports) 
     error
 }
 
-/// In the order of binding, hardware first. They share one service port, and those over UDP, for
-/// which any is free, come last.
+/// The order of binding, with hardware first. All providers share one service port. Those that run
+/// over UDP can use any service port, so they come last.
 const PROVIDERS: [Provider; 4] = [
     Provider::Verbs,
     Provider::Iwarp,

@@ -25,7 +25,8 @@ use crate::{Export, Exports, HealthCheck, Stalls, StartError, User};
 /// for clients to return their delegations. [`Server::shutdown`] answers the calls in flight first.
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
-    // These four are dropped in this order, after which nothing holds a back end.
+    // These four fields must be dropped in this order. The first three hold the back ends, and the
+    // fourth waits for those to close.
     _mount_monitor: Option<MountMonitor>,
     event_loops: EventLoops,
     loader: Arc<Mutex<Loader>>,
@@ -49,22 +50,23 @@ pub(crate) enum Loader {
 }
 
 impl Server {
-    /// The ports that it listens on.
+    /// The ports that the server listens on.
     pub fn ports(&self) -> Ports {
         self.ports
     }
 
-    /// The addresses that it listens on; at least one.
+    /// The addresses that the server listens on. There is at least one.
     pub fn addresses(&self) -> &[IpAddr] {
         &self.addresses
     }
 
-    /// Whether a host of `network` could connect to one of its [addresses](Self::addresses).
+    /// Whether a host of `network` could connect to one of the server's
+    /// [addresses](Self::addresses).
     pub fn is_reachable_from(&self, network: &IpNet) -> bool {
         (self.addresses.iter()).any(|&address| can_connect(network, address))
     }
 
-    /// The hosts and networks in `exports` that it is not [reachable from](Self::is_reachable_from).
+    /// The hosts and networks in `exports` that [cannot reach](Self::is_reachable_from) the server.
     pub fn unreachable_clients<'a>(&self, exports: &'a Exports) -> Vec<&'a str> {
         let is_unreachable = |clients: &Clients| match clients {
             Clients::Host(addresses) => !addresses
@@ -77,43 +79,44 @@ impl Server {
         Vec::from_iter(BTreeSet::from_iter(rules.map(|rule| &*rule.name)))
     }
 
-    /// The kinds of RDMA that it serves.
+    /// The kinds of RDMA that are served.
     pub fn providers(&self) -> &[Provider] {
         &self.providers
     }
 
-    /// Why each transport that was not asked for by name, and is not served, could not be.
+    /// Why each default transport that is not served could not be started. This is empty if the
+    /// transports were [named](crate::Builder::transports), since a failure then stops the start.
     pub fn skipped(&self) -> &[StartError] {
         &self.skipped
     }
 
-    /// The user that squashed callers become, unless its exports name another.
+    /// The user that squashed callers become, unless an export names another.
     pub fn squash_user(&self) -> User {
         self.squash_user
     }
 
-    /// Its counters, if it was [built](crate::Builder::metrics) to have any.
+    /// The server's counters, if [`Builder::metrics`](crate::Builder::metrics) turned them on.
     pub fn metrics(&self) -> Option<Arc<Metrics>> {
         self.metrics.clone()
     }
 
-    /// A way to check that its event loops turn.
+    /// A health check, which tells whether the server's event loops still respond.
     pub fn pulse(&self) -> Arc<HealthCheck> {
         self.health_check.clone()
     }
 
-    /// A way to tell which exports are stalled, which outlives the server.
+    /// A handle that tells which exports are stalled. It can be used after the server has stopped.
     pub fn stalls(&self) -> Arc<Stalls> {
         self.wait_for_back_ends.0.stalls.clone()
     }
 
-    /// Serves `exports` in place of those that it was [started with](crate::Builder::start_with), or
-    /// else changes nothing.
+    /// Replaces the exports that the server was [started with](crate::Builder::start_with). If this
+    /// fails, nothing changes.
     ///
-    /// Every call that begins after this returns is judged by them, on the connections that are open
-    /// too. An export that has the path, the very file system and the key of an earlier one keeps its
-    /// handles, and its clients keep their opens and locks. The file system of one that is withdrawn
-    /// is dropped when its last call has ended.
+    /// The new exports apply to every call that begins after this returns, also on open
+    /// connections. An export with the same path, file system (the same `Arc`) and key as an
+    /// earlier one keeps its handles, and its clients keep their opens and locks. The file system
+    /// of a withdrawn export is dropped when its last call has ended.
     pub fn set_exports(&self, exports: impl IntoIterator<Item = Export>) -> Result<(), StartError> {
         let exports = exports.into_iter().collect();
         match &mut *self.loader.lock() {
@@ -122,12 +125,13 @@ impl Server {
         }
     }
 
-    /// Serves `exports` in place of those that it was [started](crate::Builder::start_exports) with.
+    /// Replaces the exports file that the server was [started with](crate::Builder::start_exports).
     ///
-    /// Every call that begins after this returns is judged by them, on the connections that are
-    /// open too. An entry that does not parse, or a file that could not be read, keeps its previous
-    /// rules. Whatever else cannot be served is logged and left out. An export whose file system
-    /// does not answer holds this up for a few seconds at most, and stays if it was being served.
+    /// The new exports apply to every call that begins after this returns, also on open
+    /// connections. An entry that does not parse, or a file that could not be read, keeps its
+    /// previous rules. Anything else that cannot be served is logged and left out. An export whose
+    /// file system does not answer delays the reload by a few seconds at most, and stays in service
+    /// if it was served before.
     pub fn reload(&self, exports: &Exports) -> Result<(), StartError> {
         let Loader::File(loader) = &mut *self.loader.lock() else {
             return Err(StartError::TwoPolicies);
@@ -136,7 +140,8 @@ impl Server {
         Ok(())
     }
 
-    /// What it serves now of its exports file, and what it leaves out. `None` if it has no such file.
+    /// Which parts of the exports file are served now, and which are left out. `None` if the server
+    /// has no exports file.
     pub fn exports(&self) -> Option<Exports> {
         match &*self.loader.lock() {
             Loader::File(loader) => Some(loader.exports().clone()),
@@ -146,8 +151,8 @@ impl Server {
 
     /// Stops listening, finishes the calls in flight, delivers their replies and disconnects.
     ///
-    /// This blocks, for up to 20 seconds for the calls and their replies. It logs the exports on
-    /// which calls are left unanswered.
+    /// This blocks for up to 20 seconds while calls finish and replies are sent. It logs each
+    /// export on which calls remain unanswered.
     pub fn shutdown(mut self) {
         let stalls = self.stalls();
         self.event_loops.stop(|rpc| {
@@ -169,7 +174,8 @@ impl Server {
         listen: &ListenConfig,
         squash_user: User,
     ) -> Result<Self, StartError> {
-        // Declared first, so that a start that fails also waits for the back ends to close.
+        // This is declared first so that it is dropped last: a failed start must also wait for the
+        // back ends to close.
         let wait_for_back_ends = WaitForBackEnds(loader.installer().instance_opener.clone());
         let (service, loader) = (loader.installer().service.clone(), loader);
         let (bound, metrics) = (listen.bind(&service)?, service.metrics());
@@ -221,7 +227,7 @@ impl Loader {
     }
 }
 
-/// The event loops, and the state that is to be put in order as they stop.
+/// The event loops, and the NFSv4 state that must be wound up while they stop.
 struct EventLoops {
     rpc: Option<rpc::Server>,
     state: Arc<State>,
@@ -241,7 +247,8 @@ impl Drop for EventLoops {
     }
 }
 
-/// Waits for the back ends to close when it is dropped, so that another server can have their state.
+/// When dropped, waits for the back ends to close, so that another server can lock their state
+/// directories.
 struct WaitForBackEnds(InstanceOpener);
 
 impl Drop for WaitForBackEnds {
@@ -263,7 +270,7 @@ fn can_connect(from: &IpNet, to: IpAddr) -> bool {
     if to.is_loopback() {
         from.contains(&to) || is_same_family && from.addr().is_loopback()
     } else {
-        // `::` takes IPv4 as well.
+        // `::` accepts IPv4 too.
         is_same_family || to == Ipv6Addr::UNSPECIFIED
     }
 }

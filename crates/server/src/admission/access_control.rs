@@ -1,10 +1,12 @@
-//! Keeps each connection's [`Admission`] until the exports change.
+//! Caches each connection's [`Admission`] until the exports change or a lookup expires.
 //!
-//! A call takes only its own connection's lock. A reload empties every peer_access, so the next call of
-//! each connection is judged afresh, and no idle connection keeps an old export's directory busy.
+//! A call takes only its own connection's lock. A reload clears the cache of every connection. So
+//! the next call on each is evaluated against the new table, and no idle connection keeps the
+//! directory of an old export busy.
 //!
-//! A admission that rests on addresses alone is made at once. The kernel and the name services are
-//! asked on separate threads, so a name service that hangs holds up only those who need it.
+//! An admission that depends only on addresses is computed at once. Lookups of socket owners and of
+//! names run on two separate thread pools, so a name service that hangs delays only the peers that
+//! need it.
 
 use std::cell::Cell;
 use std::sync::{Arc, Weak};
@@ -20,8 +22,10 @@ use super::{Admission, DenialReason, RETRY_INTERVAL, check_local_user, port_of};
 use crate::export::{ExportTable, Port};
 use crate::policy::{DryRunResolver, SystemResolver};
 
+/// Holds the export table that is in force, and evaluates peers against it.
 pub(crate) struct AccessControl {
     current: Mutex<CurrentTable>,
+    /// Notified each time the table is replaced.
     replaced: Notify,
     /// Whether RDMA counts as a privileged port.
     trusts_rdma: bool,
@@ -31,19 +35,19 @@ pub(crate) struct AccessControl {
 
 struct CurrentTable {
     table: Arc<ExportTable>,
+    /// The connections whose cached admissions a reload must clear.
     peers: Vec<Weak<PeerAccess>>,
 }
 
-/// One connection's standing.
+/// One connection's peer, and its cached admission.
 pub(crate) struct PeerAccess {
     pub(crate) peer: Peer,
     port: Port,
     cached: Mutex<Option<CachedAdmission>>,
-    /// Held while the peer is judged, so that its calls share one lookup.
+    /// Held while the peer is evaluated, so that its concurrent calls share one lookup.
     evaluating: tokio::sync::Mutex<()>,
 }
 
-/// A admission, and until when it holds.
 type CachedAdmission = (Arc<Admission>, Option<Instant>);
 
 impl AccessControl {
@@ -58,6 +62,7 @@ impl AccessControl {
         }
     }
 
+    /// Registers a new connection.
     pub(crate) fn issue(&self, peer: Peer) -> Arc<PeerAccess> {
         let peer_access = Arc::new(PeerAccess {
             peer,
@@ -66,6 +71,8 @@ impl AccessControl {
             evaluating: tokio::sync::Mutex::default(),
         });
         let peers = &mut self.current.lock().peers;
+        // Drop the closed connections only when the list is full, and then leave room for as many
+        // again, so that the cost for each connection is constant.
         if peers.len() == peers.capacity() {
             peers.retain(|peer_access| peer_access.strong_count() > 0);
             peers.reserve(peers.len());
@@ -74,7 +81,7 @@ impl AccessControl {
         peer_access
     }
 
-    /// The admission on `peer_access`.
+    /// Returns the peer's admission, after computing or renewing it if necessary.
     pub(crate) async fn judge(&self, peer_access: &Arc<PeerAccess>) -> Arc<Admission> {
         let _evaluating = peer_access.evaluating.lock().await;
         self.renew_if_expired(peer_access).await;
@@ -84,14 +91,15 @@ impl AccessControl {
             }
             let fresh = Arc::new(self.compute_admission(self.table(), peer_access).await);
             let current = self.current.lock();
+            // If a reload has replaced the table meanwhile, start again.
             if Arc::ptr_eq(&current.table, &fresh.view.table) {
                 *peer_access.cached.lock() = Some((fresh.clone(), fresh.expires));
             }
         }
     }
 
-    /// Waits for as long as the export with `tag`, or with `None` any export, is being opened again.
-    /// Returns the admission that holds by then.
+    /// Waits while the export with `tag` is being reopened, or any export if `tag` is `None`.
+    /// Returns the admission that applies afterwards.
     pub(crate) async fn await_reopening(
         &self,
         peer_access: &Arc<PeerAccess>,
@@ -113,7 +121,8 @@ impl AccessControl {
         self.current.lock().table.clone()
     }
 
-    /// Looks at the same table, mostly without touching anything that connections share.
+    /// Calls `look` with the table that is in force. If the peer has a cached admission, this uses
+    /// the table in that, and so takes no lock that connections share.
     pub(crate) fn with_table<T>(
         &self,
         peer_access: &PeerAccess,
@@ -136,8 +145,8 @@ impl AccessControl {
         self.replaced.notify_waiters();
     }
 
-    /// An expired admission may be days old, so calls wait for the new one. If the name services are
-    /// slow, it stands until they have answered.
+    /// Renews an expired admission. It may be days old, so calls wait for the new one. But if the
+    /// name services take longer than [`RENEWAL_WAIT`], the old one stays valid until they answer.
     async fn renew_if_expired(&self, peer_access: &Arc<PeerAccess>) {
         let cached = peer_access.cached.lock().clone();
         let Some((old, _)) = cached.filter(|(_, until)| has_passed(*until)) else {
@@ -153,7 +162,8 @@ impl AccessControl {
         }
     }
 
-    /// Judges with what is known, and looks up only what that turns out to lack.
+    /// Computes an admission with as few lookups as possible. A dry run shows which are needed:
+    /// none, only the owner of a local socket, or the name services.
     async fn compute_admission(
         &self,
         table: Arc<ExportTable>,
@@ -192,14 +202,14 @@ impl AccessControl {
 }
 
 impl PeerAccess {
-    /// The admission, unless it is out of date.
+    /// The cached admission, unless there is none or it has expired.
     pub(crate) fn admission(&self) -> Option<Arc<Admission>> {
         let cached = self.cached.lock();
         let (admission, until) = cached.as_ref()?;
         (!has_passed(*until)).then(|| admission.clone())
     }
 
-    /// This waits for the name services.
+    /// Computes an admission with real lookups. This blocks on the name services.
     fn look_up(&self, table: Arc<ExportTable>) -> Admission {
         let check_user = || check_local_user(&self.peer);
         Admission::new(
@@ -211,7 +221,7 @@ impl PeerAccess {
         )
     }
 
-    /// Replaces `old` with what the name services say now, unless a reload has done away with it.
+    /// Replaces `old` with what the name services say now, unless a reload has already cleared it.
     fn renew(&self, old: &Arc<Admission>) {
         let fresh = self.look_up(old.view.table.clone());
         let mut cached = self.cached.lock();
@@ -220,7 +230,8 @@ impl PeerAccess {
             return;
         };
         if fresh.has_failed_lookup && !old.has_failed_lookup {
-            // A name service that is down takes nothing from a client that is at work.
+            // An outage of the name service must not take access from an active client, so keep the
+            // old admission and try again soon.
             *until = Some(Instant::now() + RETRY_INTERVAL);
         } else {
             (*until, *admission) = (fresh.expires, Arc::new(fresh));

@@ -1,7 +1,8 @@
-//! Who may connect, and to which exports.
+//! Decides who may connect, and which exports they get.
 //!
-//! AUTH_SYS lets a caller claim any user, so all trust is placed here, once for each connection: in
-//! the hosts that the rules name, and on this machine in the users who could read the files anyway.
+//! AUTH_SYS lets a caller claim any user ID, so the decision cannot rest on a call's credential. It
+//! is made for each connection instead. The server trusts the hosts that the rules name, and on
+//! this machine the users who could read the files anyway: root and the serving user.
 
 mod access_control;
 mod rejection;
@@ -21,18 +22,18 @@ pub(crate) use self::rejection::{Rejection, Rejections};
 use crate::export::{ExportTable, ExportView, Port};
 use crate::policy::{Advice, HostMatcher, Resolver, User};
 
-/// What a peer is given.
+/// The result of matching one peer against the export table.
 pub(crate) struct Admission {
     pub(crate) view: ExportView,
-    /// Set if it can use no export at all.
+    /// Set if the peer may use no export at all.
     pub(crate) denial: Option<Denial>,
-    /// When to ask the name services again, if they had a say.
+    /// When to ask the name services again, if the result depends on them.
     expires: Option<Instant>,
-    /// Whether one of them gave no answer.
+    /// Whether a name service gave no answer.
     has_failed_lookup: bool,
 }
 
-/// Why a peer is refused. It is shown with the cure.
+/// Why a peer is refused. Its `Display` form includes the advice.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Denial {
     reason: DenialReason,
@@ -42,12 +43,19 @@ pub(crate) struct Denial {
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 enum DenialReason {
+    /// No rule matches the host.
     Unlisted,
+    /// The peer is this local user, who is neither root nor the serving user.
     LocalUser(u32),
+    /// The peer is on this machine, but the kernel does not say who owns its socket.
     UnknownUser,
+    /// Every export that is meant for the host is left out.
     LeftOut,
+    /// The host's exports depend on a lookup that failed.
     Unresolved,
+    /// All exports of the host are `secure`, and it connects from this port.
     UnprivilegedPort(u16),
+    /// All exports of the host are `secure`, and it connects over RDMA.
     RdmaToSecure,
 }
 
@@ -93,8 +101,8 @@ impl Display for Denial {
 }
 
 impl Admission {
-    /// This waits for as long as `resolver` and `check_user` do. Neither is asked unless a rule
-    /// needs it.
+    /// Matches a peer against `table`. This blocks for as long as `resolver` and `check_user` do,
+    /// but calls them only if a rule needs them.
     fn new(
         table: Arc<ExportTable>,
         address: IpAddr,
@@ -113,7 +121,8 @@ impl Admission {
         excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
         let view = ExportView::new(table, address, port, &choices, excluded);
         let reason = match (view.is_empty(), port) {
-            // A client that has it mounted must be told to try again, and not that it is refused.
+            // The export's file system has not answered yet. A client that has it mounted must be
+            // told to try again, and not that it is refused.
             (true, _) if view.awaits_export() => None,
             (true, _) if host.has_failed_lookup() => Some(DenialReason::Unresolved),
             (true, _) if view.has_exclusions() => Some(DenialReason::LeftOut),
@@ -154,6 +163,7 @@ fn port_of(peer: &Peer, trusts_rdma: bool) -> Port {
     }
 }
 
+/// Checks that the peer is on this machine, and is root or the serving user. This may block.
 fn check_local_user(peer: &Peer) -> Result<(), DenialReason> {
     let serving = User::current().uid;
     if !socket_owner::is_local(peer.addr) {
@@ -167,7 +177,7 @@ fn check_local_user(peer: &Peer) -> Result<(), DenialReason> {
 }
 
 const UNPRIVILEGED_PORT_MIN: u16 = 1024;
-/// The same as mountd's.
+/// How long the answers of the name services are trusted, as in mountd.
 const NAME_LIFETIME: Duration = Duration::from_secs(30 * 60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 

@@ -1,7 +1,8 @@
 //! Connections that stay open only to be told "access denied".
 //!
-//! They are few, so that refused hosts cannot use up the connections meant for allowed ones. A
-//! newcomer takes the place of the oldest, so that idle ones cannot keep it from being told.
+//! Their number is limited, so that refused hosts cannot use up the connections that are meant for
+//! allowed ones. A new one displaces the oldest, so that idle connections cannot keep a client from
+//! getting its answer.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -9,11 +10,11 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-/// The places for such connections, oldest first.
+/// The refused connections that are open, oldest first.
 #[derive(Default)]
 pub(crate) struct Rejections(Mutex<VecDeque<Weak<Notify>>>);
 
-/// One of those places.
+/// One refused connection's slot in [`Rejections`].
 pub(crate) struct Rejection {
     displaced: Arc<Notify>,
 }
@@ -34,14 +35,14 @@ impl Rejections {
 }
 
 impl Rejection {
-    /// Completes when the place is another's, or its time is up.
+    /// Completes when the connection must close, because it was displaced or has timed out.
     pub(crate) async fn end(&self) {
         _ = tokio::time::timeout(LIFETIME, self.displaced.notified()).await;
     }
 }
 
 const REJECTIONS_MAX: usize = 16;
-/// Ample for the few calls of a mount. A client that connects again is judged again.
+/// This is ample for the few calls of a mount. A client that connects again is evaluated again.
 const LIFETIME: Duration = Duration::from_secs(10);
 
 #[cfg(test)]

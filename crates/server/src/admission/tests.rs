@@ -124,7 +124,7 @@ fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() 
     let [asks, hears] = sockets.each_ref().map(|it| it.local_addr().unwrap());
     let check = |peer, answered| admission.check(&roce_answered_at(peer, answered));
     assert_eq!(check(asks, hears), Ok(()));
-    // While we have the port at one address, no other test's socket has it at all of them.
+    // We hold this port on one address, so no other test can have bound it on the wildcard address.
     let closed = SocketAddr::from(([127, 0, 0, 78], hears.port()));
     assert_eq!(check(asks, closed), Err(DenialReason::UnknownUser));
     assert_eq!(check(closed, hears), Err(DenialReason::UnknownUser));

@@ -1,4 +1,4 @@
-//! The ways to name a client.
+//! Parses the name of a client: an address, a network, a host name, a wildcard or a netgroup.
 
 use std::net::IpAddr;
 
@@ -6,11 +6,11 @@ use ipnet::IpNet;
 
 use crate::policy::{Clients, Resolver};
 
-/// Whom a client's name stands for.
+/// The hosts that a client's name stands for.
 #[derive(Clone, Debug)]
 pub(super) struct ClientHosts {
     pub(super) clients: Clients,
-    /// Whether it is a host or a netgroup that cannot be looked up.
+    /// Whether the name is of a host or a netgroup that could not be looked up.
     pub(super) is_unresolved: bool,
 }
 
@@ -27,7 +27,7 @@ pub(super) fn look_up(name: &str, resolver: &dyn Resolver) -> Result<ClientHosts
     })
 }
 
-/// A host whose name does not resolve has no addresses.
+/// Parses `name`. A host name that does not resolve gives a host without addresses.
 fn parse(name: &str, resolver: &dyn Resolver) -> Result<Clients, String> {
     let is_name = |also: &str| {
         let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-._".contains(it);

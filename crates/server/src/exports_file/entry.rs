@@ -1,7 +1,8 @@
-//! One entry of an exports file: a path and its clients, as far as they can be made out.
+//! Parses the entries of an exports file. An entry is a path and its clients.
 //!
-//! A mistake costs only the clients that it concerns. They stay in the entry, without options, so
-//! that their hosts can be kept from what other clients get.
+//! A mistake affects only the clients that it concerns. They stay in the entry, but without
+//! options, so that `plan` can keep their hosts from matching a wider client. Much of this file
+//! therefore guesses which path and which hosts a malformed line was meant to name.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -20,21 +21,22 @@ pub(super) struct ExportEntry {
     pub(super) source: SourceLine,
     pub(super) location: EntryPath,
     pub(super) clients: Vec<ClientSpec>,
-    /// Whether any of it does not parse.
+    /// Whether any part of the entry does not parse.
     pub(super) is_malformed: bool,
 }
 
+/// One `NAME(OPTIONS)` of an entry.
 #[derive(Clone, Debug)]
 pub(super) struct ClientSpec {
     pub(super) name: String,
     pub(super) source: SourceLine,
-    /// `None` if the name makes no sense.
+    /// `None` if the name is invalid.
     pub(super) hosts: Option<ClientHosts>,
-    /// `None` if they do not parse, or cannot be honoured.
+    /// `None` if the options do not parse, or cannot be honoured.
     pub(super) options: Option<Options>,
-    /// What must be a mount point for the client to be served.
+    /// The path that must be a mount point for the client to be served.
     pub(super) mount_point: Option<EntryPath>,
-    /// Whether it has `fsid=0`, even among options that are wrong.
+    /// Whether the client has `fsid=0`, even if its other options are wrong.
     pub(super) is_root: bool,
 }
 
@@ -48,12 +50,13 @@ impl ClientSpec {
         self.hosts.as_ref().is_some_and(|it| it.is_unresolved)
     }
 
-    /// Its place in the order of matching. A name that makes no sense could be a single host's.
+    /// The client's position in the order of matching. An invalid name could be meant as a single
+    /// host, so it comes first.
     pub(super) fn rank(&self) -> u8 {
         self.hosts.as_ref().map_or(0, |it| it.clients.rank())
     }
 
-    /// Such a name stands for a security flavor, and not for hosts.
+    /// Whether the name is like `gss/krb5`, which stands for a security flavor and not for hosts.
     pub(super) fn is_kerberos(&self) -> bool {
         self.name.starts_with("gss/")
     }
@@ -61,15 +64,15 @@ impl ClientSpec {
 
 pub(super) struct EntryParser<'a> {
     resolver: &'a dyn Resolver,
-    /// Each name is looked up once.
+    /// The result for each client name, so that it is looked up only once.
     hosts: HashMap<String, Result<ClientHosts, String>>,
-    /// So is each path.
+    /// The result for each path, so that it is resolved only once.
     locations: HashMap<PathBuf, EntryPath>,
     pub(super) warnings: Vec<Diagnostic>,
     pub(super) errors: Vec<Diagnostic>,
 }
 
-/// The options that the rest of an entry starts from.
+/// The options collected so far: an entry's defaults, or one client's options on top of those.
 #[derive(Clone)]
 struct PendingOptions {
     /// `None` after a mistake.
@@ -83,7 +86,7 @@ impl PendingOptions {
         is_root: false,
     };
 
-    /// The same for a client whose own options cannot be made out.
+    /// A copy for a client whose options are unknown because of a mistake.
     fn invalidated(&self) -> Self {
         Self {
             parsed: None,
@@ -103,7 +106,7 @@ impl<'a> EntryParser<'a> {
         }
     }
 
-    /// Takes the words of each logical line of `file`.
+    /// Parses `lines`, which holds the words of each logical line of `file`.
     pub(super) fn parse(&mut self, file: &SourceLine, lines: &[Vec<Word>]) -> Vec<ExportEntry> {
         let lines = Vec::from_iter(lines.iter().flat_map(|words| self.split_at_paths(words)));
         let paths = lines
@@ -125,7 +128,7 @@ impl<'a> EntryParser<'a> {
                 if let Some(last) = entry.clients.last_mut()
                     && words[0].bytes.starts_with(b"(")
                 {
-                    // These are its options.
+                    // The line starts with what were meant as the options of the last client.
                     last.options = None;
                 }
                 self.add_clients(entry, words, &mut defaults);
@@ -139,7 +142,8 @@ impl<'a> EntryParser<'a> {
                 clients: Vec::new(),
                 is_malformed,
             };
-            // An open quote in the path has taken in the clients.
+            // An unclosed quote in the path has swallowed the clients, so that word counts as a
+            // client too.
             let clients = &words[usize::from(!words[0].is_unclosed)..];
             self.add_clients(&mut entry, clients, &mut defaults);
             if clients.last().is_none_or(|it| it.bytes.starts_with(b"-")) {
@@ -160,7 +164,8 @@ impl<'a> EntryParser<'a> {
         entries
     }
 
-    /// Cuts a logical line before each further path, or its clients would get the first one.
+    /// Splits a logical line before each further path. Otherwise the clients of that path would be
+    /// given the first one.
     fn split_at_paths<'w>(
         &self,
         words: &'w [Word],
@@ -170,6 +175,7 @@ impl<'a> EntryParser<'a> {
         words.chunk_by(|_, next| !is_path(next)).zip(starts)
     }
 
+    /// Guesses what the first word of a logical line was meant to be.
     fn start(&self, words: &[Word]) -> SegmentStart {
         let (word, text) = (&words[0], String::from_utf8_lossy(&words[0].bytes));
         let has_options = |word: &Word| word.bytes.iter().skip(1).any(|&it| it == b'(');
@@ -187,7 +193,7 @@ impl<'a> EntryParser<'a> {
         }
     }
 
-    /// Default options and clients, in any order.
+    /// Adds `words` to `entry`. They are clients and `-OPTIONS` defaults, in any order.
     fn add_clients(
         &mut self,
         entry: &mut ExportEntry,
@@ -199,7 +205,7 @@ impl<'a> EntryParser<'a> {
             let mut text = String::from_utf8_lossy(&word.bytes).into_owned();
             words = rest;
             if word.is_unclosed {
-                // The quote may have taken in any clients.
+                // The quote may have swallowed any clients, so the hosts are unknown.
                 entry.clients.push(ClientSpec {
                     is_root: defaults.is_root || has_root_fsid(&text),
                     name: text,
@@ -216,7 +222,7 @@ impl<'a> EntryParser<'a> {
                 continue;
             }
             if text.starts_with('/') {
-                // It could be a path after all, whose clients follow.
+                // This word could be a path after all, so leave out the clients that follow it.
                 self.add_client(entry, &text, defaults.clone(), source);
                 *defaults = defaults.invalidated();
                 continue;
@@ -242,7 +248,7 @@ impl<'a> EntryParser<'a> {
         }
     }
 
-    /// Leaves out the clients that a list of options has taken in for want of a space, as in
+    /// Leaves out the clients that a missing space has joined to a list of options, as in
     /// `node1(ro),node2(ro)`.
     fn add_joined_clients(
         &mut self,
@@ -266,7 +272,7 @@ impl<'a> EntryParser<'a> {
         }
     }
 
-    /// `NAME` or `NAME(OPTIONS)`.
+    /// Adds one client, whose `text` is `NAME` or `NAME(OPTIONS)`.
     fn add_client(
         &mut self,
         entry: &mut ExportEntry,
@@ -362,7 +368,7 @@ impl<'a> EntryParser<'a> {
     }
 }
 
-/// What a run of words starts with.
+/// What a line starts with, after it has been split at each path.
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum SegmentStart {
     Path,
@@ -375,6 +381,7 @@ enum SegmentStart {
 }
 
 impl SegmentStart {
+    /// The error message for a line that starts with `word` in this way, if that is a mistake.
     fn mistake(self, word: &Word) -> Option<String> {
         let word = Path::new(OsStr::from_bytes(&word.bytes));
         match self {
@@ -394,7 +401,7 @@ fn is_path(word: &Word) -> bool {
     matches!(&word.bytes[..], [b'/', rest @ ..] if rest.contains(&b'/') && !rest.ends_with(b")"))
 }
 
-/// How many of `words` are options of `client` that a space has cut off.
+/// Counts the leading `words` that are options of `client`, cut off from it by a space.
 fn count_stray_options(client: &str, words: &[Word]) -> usize {
     let is_plain = |word: &&Word| !word.is_unclosed && !word.bytes.contains(&b'(');
     let words = words.iter().take_while(is_plain);
@@ -404,11 +411,12 @@ fn count_stray_options(client: &str, words: &[Word]) -> usize {
         parsed.apply(word.trim_end_matches(')')).is_ok()
     };
     if client.contains('(') && !client.contains(')') {
-        // Up to the end of the list, unless a client comes first.
+        // The list is still open, so it runs to the closing parenthesis, unless a client comes
+        // first.
         let last = words.position(|word| word.ends_with(')'));
         return last.map_or(0, |position| position + 1);
     }
-    // A single word without these signs could be a host.
+    // A word without any of these characters could be a host name.
     let is_stray = |word: &str| word.contains([',', '=', ')']) && is_list(word);
     words.take_while(|word| is_stray(word)).count()
 }
@@ -423,14 +431,16 @@ fn path_in(word: &Word) -> PathBuf {
     let path = |bytes: &[u8]| Path::new("/").join(OsStr::from_bytes(bytes));
     let bytes = &word.bytes[..];
     if word.is_unclosed {
-        // The quote takes in the clients too. The path is the longest part that exists, or the first.
+        // The quote has swallowed the clients too. Take the longest prefix that ends at a space and
+        // is a directory, or else the shortest.
         let len = bytes.len().min(PATH_BYTES_MAX);
         let ends = (0..len).filter(|&it| bytes[it].is_ascii_whitespace());
         let mut parts = ends.chain([bytes.len()]).map(|end| path(&bytes[..end]));
         let first = parts.next().unwrap_or_default();
         return parts.rfind(|it| is_directory(it)).unwrap_or(first);
     }
-    // Either the first slash is missing, or something stands before it.
+    // If the path does not start with a slash, either that is missing or something was typed before
+    // it.
     match bytes.iter().position(|&byte| byte == b'/') {
         Some(slash @ 1..)
             if !is_directory(&path(bytes)) && is_directory(&path(&bytes[slash..])) =>

@@ -14,7 +14,7 @@ pub(super) struct Word {
 pub(super) fn split(text: &[u8]) -> Vec<Vec<Word>> {
     let (mut entries, mut entry) = (Vec::new(), Vec::new());
     for (line, mut rest) in (1..).zip(lines(text)) {
-        // Files that were joined have one at the start of each part.
+        // Concatenated files can have a byte order mark at the start of each part.
         rest = rest.strip_prefix(BYTE_ORDER_MARK).unwrap_or(rest);
         let is_indented = rest.first().is_some_and(u8::is_ascii_whitespace);
         let is_continued = loop {
@@ -34,7 +34,7 @@ pub(super) fn split(text: &[u8]) -> Vec<Vec<Word>> {
     entries
 }
 
-/// A line ends with LF, CRLF or CR.
+/// Splits `text` into lines, which end with LF, CRLF or CR.
 fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(|&byte| byte == b'\n').flat_map(|line| {
         let line = line.trim_ascii_end();

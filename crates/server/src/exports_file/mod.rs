@@ -1,8 +1,9 @@
-//! Reads exports(5). `docs/reference/exports.md` says what each form and option comes to.
+//! Reads exports(5) files. `docs/reference/exports.md` describes each form and option.
 //!
-//! `reader` turns the files into entries, once. `plan` works out what can be served of those, and
-//! runs again whenever mounts or directories come and go. A file system that does not answer holds
-//! up either for a few seconds, the first time.
+//! There are two stages. `reader` parses the files into entries, once for each start or reload.
+//! `plan` works out which of those can be served, and runs again whenever mounts or directories
+//! come and go. A file system that does not answer delays either stage by a few seconds, but only
+//! the first time.
 
 mod client;
 mod entry;
@@ -24,38 +25,39 @@ pub(crate) use self::reader::ParsedFiles;
 use self::reader::ReadReason;
 use crate::policy::{Exclusion, Resolver, Rule, Squash, SystemResolver};
 
-/// The contents of an exports file, for [`Builder::start_exports`](crate::Builder::start_exports),
-/// and what can be served of them at one moment.
+/// A parsed exports file, for [`Builder::start_exports`](crate::Builder::start_exports), and which
+/// parts of it could be served when it was last checked.
 #[derive(Clone, Debug)]
 pub struct Exports {
     pub(crate) files: Arc<ParsedFiles>,
-    /// In the order in which they first appear.
+    /// The directories that are served, in the order in which they first appear.
     pub(crate) directories: Vec<ExportedDirectory>,
     pub(crate) exclusions: Vec<Exclusion>,
     warnings: Vec<Diagnostic>,
     errors: Vec<Diagnostic>,
     pub(crate) mount_snapshot: MountSnapshot,
-    /// Whether a directory could not be opened or did not answer, which may pass at any moment.
+    /// Whether a directory could not be opened or did not answer. That may change at any moment, so
+    /// the plan must be made again.
     pub(crate) needs_retry: bool,
 }
 
 /// A directory that is served.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) struct ExportedDirectory {
-    /// The canonical path, then those that it was written as, where they differ.
+    /// The canonical path, followed by any other paths by which the file names the directory.
     pub(crate) paths: Vec<PathBuf>,
-    /// In the order of matching.
+    /// The rules, in the order of matching.
     pub(crate) rules: Vec<Rule>,
-    /// What those rules need to be mount points.
+    /// The paths that the `mountpoint` options of those rules require to be mount points.
     pub(crate) mount_points: Vec<PathBuf>,
 }
 
 impl Exports {
     /// Reads `file`, and then every `*.exports` in the directory `file.d`, if there is one.
     ///
-    /// This fails only if `file` cannot be read. Whatever else is wrong is left out, and is among
-    /// the [errors](Self::errors). It also finds each directory and looks up each host, so it may
-    /// wait for the name services, and a few seconds for a directory that does not answer.
+    /// This fails only if `file` cannot be read. Anything else that is wrong is left out, and is
+    /// listed in [`Self::errors`]. This also checks each directory and looks up each host, so it
+    /// may block on the name services, and for a few seconds on a directory that does not answer.
     pub fn read(file: impl AsRef<Path>) -> Result<Self, ExportsError> {
         let exports = Self::read_with(file.as_ref(), &SystemResolver);
         let mut unreadable = exports.files.unreadable.iter();
@@ -65,11 +67,12 @@ impl Exports {
         Ok(exports)
     }
 
-    /// Like [`Self::read`], but for a [reload](crate::Server::reload), at which a `file` that cannot
-    /// be read within a few seconds is one more error.
+    /// Like [`Self::read`], but for a [reload](crate::Server::reload), so it never fails. If `file`
+    /// cannot be read within a few seconds, that is listed in [`Self::errors`].
     ///
-    /// Whether each directory can be opened is left for the server to find out, so that one that
-    /// hangs does not put the reload off. [`Server::exports`](crate::Server::exports) tells.
+    /// This does not check that the directories can be opened, so that one that hangs does not
+    /// delay the reload. The server finds that out, and [`Server::exports`](crate::Server::exports)
+    /// reports it.
     pub fn read_again(file: impl AsRef<Path>) -> Self {
         let files = Arc::new(ParsedFiles::read(
             file.as_ref(),
@@ -86,7 +89,7 @@ impl Exports {
         Self::plan(files, &MountSnapshot::default(), &mut find_directories)
     }
 
-    /// What cannot be served, and why. Tell the user.
+    /// What cannot be served, and why. Show these to the user.
     pub fn errors(&self) -> &[Diagnostic] {
         &self.errors
     }
@@ -107,7 +110,7 @@ impl Exports {
         locations.flat_map(|it| [it.written, it.path]).collect()
     }
 
-    /// What may not be as the author meant it, or has no effect. Tell the user.
+    /// What has no effect, or may not be what the author meant. Show these to the user.
     pub fn warnings(&self) -> &[Diagnostic] {
         &self.warnings
     }
@@ -127,7 +130,8 @@ impl Exports {
     }
 }
 
-/// A line for each client of each export, in the order of matching, with the options that count.
+/// Prints a line for each client of each export, in the order of matching, with its effective
+/// options.
 impl Display for Exports {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         for directory in &self.directories {
@@ -167,7 +171,7 @@ impl Display for Exports {
 pub struct ExportsError(Vec<Diagnostic>);
 
 impl ExportsError {
-    /// At least one.
+    /// The errors, of which there is at least one.
     pub fn diagnostics(&self) -> &[Diagnostic] {
         &self.0
     }
@@ -192,10 +196,11 @@ impl Display for Diagnostic {
     }
 }
 
+/// A line of an exports file.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 struct SourceLine {
     file: Arc<PathBuf>,
-    /// From 1; 0 for the whole file.
+    /// The line number, counted from 1. 0 stands for the whole file.
     line: usize,
 }
 

@@ -6,28 +6,29 @@ use std::path::{Path, PathBuf};
 use super::paths::{MountInfo, find_directory, mount_of};
 use crate::hang_guard::HangGuard;
 
-/// The mounts at one moment. A path whose file system has never answered is missing, and one that
-/// leads nowhere has `None`.
+/// The mount of each path at one moment.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct MountSnapshot {
+    /// `None` for a path that leads nowhere. A path whose file system has never answered is absent.
     mounts: HashMap<PathBuf, Option<MountInfo>>,
     /// Whether any path did not answer this time.
     pub(crate) is_partial: bool,
 }
 
-/// A path and the mount that it is on. If that hangs, another can take its place and answer.
+/// A path and the mount that it is on. As the key of a task, it lets the path be tried again as
+/// soon as another mount replaces one that hangs.
 #[derive(Clone, Eq, Hash, PartialEq)]
 pub(crate) struct MountedPath {
     pub(crate) path: PathBuf,
     mount_id: Option<u64>,
 }
 
-/// For each directory, that it is ready to be served or why it cannot be. One that does not answer
-/// is missing.
+/// For each directory, whether it is ready to be served, or why not. A directory that does not
+/// answer is absent.
 pub(crate) type OpenResults = HashMap<PathBuf, Result<(), String>>;
 
 impl MountSnapshot {
-    /// Looks at `paths`. One that does not answer keeps what was known of it.
+    /// Takes a new snapshot of `paths`. A path that does not answer keeps its mount from `self`.
     pub(super) fn refresh<'a>(&self, paths: impl Iterator<Item = &'a Path> + Clone) -> Self {
         static GUARD: HangGuard<PathBuf, Option<MountInfo>> = HangGuard::for_quick_tasks();
         let mut mounts = GUARD.run_all(paths.clone().map(|path| {
@@ -43,7 +44,7 @@ impl MountSnapshot {
         Self { mounts, is_partial }
     }
 
-    /// `None` if that is not known.
+    /// Whether `path` is a mount point. `None` if its file system has never answered.
     pub(super) fn is_mount_point(&self, path: &Path) -> Option<bool> {
         Some(self.mounts.get(path)?.is_some_and(|mount| mount.is_root))
     }
@@ -52,7 +53,7 @@ impl MountSnapshot {
         matches!(paths.map(|path| self.mount_id(path)), [Some(a), Some(b)] if a == b)
     }
 
-    /// `None` if there is no use in trying to open it.
+    /// `None` if the file system of `path` has never answered, so that opening it would hang too.
     pub(super) fn mounted_path(&self, path: &Path) -> Option<MountedPath> {
         self.mounts.contains_key(path).then(|| MountedPath {
             path: path.to_owned(),

@@ -1,4 +1,4 @@
-//! The options of one client.
+//! Parses the options of one client.
 
 use std::path::PathBuf;
 
@@ -6,11 +6,12 @@ use siphasher::sip::SipHasher24;
 
 use crate::policy::{NO_ID, Options, Squash, User};
 
-/// The options so far, starting from nfsd's defaults.
+/// The options that have been parsed so far, on top of nfsd's defaults.
 #[derive(Clone)]
 pub(super) struct ParsedOptions {
+    /// The current values, whichever flavor they were given for.
     latest: PerFlavor,
-    /// Those of AUTH_SYS, once a `sec=` has named it.
+    /// The values for AUTH_SYS, once a `sec=` has named that flavor.
     sys: Option<PerFlavor>,
     has_flavors: bool,
     is_async: bool,
@@ -20,7 +21,7 @@ pub(super) struct ParsedOptions {
     fsid_number: Option<u64>,
     fsid_uuid: Option<u64>,
     anonymous: User,
-    /// What must be a mount point; empty for the export itself.
+    /// The path that must be a mount point. An empty path stands for the export itself.
     pub(super) mount_point: Option<PathBuf>,
     /// Why an option that would restrict access cannot be honoured.
     unsupported: Option<String>,
@@ -75,7 +76,7 @@ impl ParsedOptions {
         Ok(warnings)
     }
 
-    /// Fails if the options are well formed, but ask for what is not served.
+    /// Returns the final options. Fails if they are well formed, but ask for something unsupported.
     pub(super) fn finish(&self) -> Result<Options, String> {
         self.unsupported.clone().map_or(Ok(()), Err)?;
         let sys = (self.sys.or((!self.has_flavors).then_some(self.latest)))
@@ -101,7 +102,7 @@ impl ParsedOptions {
         Ok(fsid.into_iter().fold(options, Options::fsid))
     }
 
-    /// Returns whether AUTH_SYS is among them.
+    /// Applies the list of a `sec=` option, and returns whether AUTH_SYS is in it.
     fn add_flavors(&mut self, flavors: &str, warnings: &mut Vec<String>) -> Result<bool, String> {
         let mut has_sys = false;
         for flavor in flavors.split(':') {
@@ -118,7 +119,8 @@ impl ParsedOptions {
         Ok(has_sys)
     }
 
-    /// Returns why the option has no effect, if that could surprise.
+    /// Applies an option that does not depend on the flavor. If it has no effect and that could
+    /// surprise the user, returns the reason.
     fn set(&mut self, option: &str) -> Result<Option<&'static str>, &'static str> {
         let (name, value) = match option.split_once('=') {
             Some((name, value)) => (name, Some(value)),
@@ -167,7 +169,7 @@ impl ParsedOptions {
 }
 
 impl PerFlavor {
-    /// Returns whether `option` is one of these.
+    /// Applies `option` if it is a per-flavor option, and returns whether it was.
     fn apply(&mut self, option: &str) -> bool {
         match option {
             "rw" | "ro" => self.writable = option == "rw",
@@ -180,13 +182,13 @@ impl PerFlavor {
     }
 }
 
-/// A negative number wraps around, as in the customary `anonuid=-2`.
+/// Parses a user or group ID. A negative number wraps around, as in the customary `anonuid=-2`.
 fn id(value: &str) -> Result<u32, &'static str> {
     let id = value.parse().or(value.parse().map(i32::cast_unsigned));
     (id.ok().filter(|&id| id != NO_ID)).ok_or("needs a numeric ID other than -1")
 }
 
-/// Written as in C: decimal, octal or hexadecimal.
+/// Parses `root`, or a number as in C: decimal, octal or hexadecimal.
 fn fsid_number(value: &str) -> Option<u32> {
     match value.as_bytes() {
         b"root" => Some(0),
@@ -196,7 +198,8 @@ fn fsid_number(value: &str) -> Option<u32> {
     }
 }
 
-/// 32 hexadecimal digits among any punctuation. The result lies above every plain number.
+/// Hashes a UUID, which is 32 hexadecimal digits among any punctuation. The result is larger than
+/// every numeric fsid, so it cannot equal one.
 fn fsid_uuid(value: &str) -> Result<u64, &'static str> {
     let digits = value.to_ascii_lowercase().into_bytes().into_iter();
     let digits: Vec<u8> = digits.filter(u8::is_ascii_hexdigit).collect();

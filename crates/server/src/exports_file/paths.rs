@@ -1,4 +1,4 @@
-//! Where an entry's path leads on this machine.
+//! Resolves the paths of an exports file on this machine.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -9,14 +9,16 @@ use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags};
 
 use crate::hang_guard::HangGuard;
 
-/// Symlinks are resolved only when the file is read. One that appears later is not followed, or
-/// whoever can make it could have anything exported at any time.
+/// A path as it is written in an exports file, and where it leads.
+///
+/// Symlinks are resolved only when the file is read. If one that appears later were followed,
+/// whoever can create it could have any directory exported at any time.
 #[derive(Clone, Debug)]
 pub(super) struct EntryPath {
     pub(super) written: PathBuf,
-    /// Without symlinks. It need not exist.
+    /// The path with its symlinks resolved. It need not exist.
     pub(super) path: PathBuf,
-    /// Where each symlink on the way lies.
+    /// The path of each symlink that was followed.
     pub(super) symlinks: Vec<PathBuf>,
     /// Whether a file system on the way did not answer, so that `path` may still have symlinks.
     pub(super) is_guess: bool,
@@ -26,7 +28,7 @@ pub(super) struct EntryPath {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct MountInfo {
     pub(super) id: u64,
-    /// Whether the path is its mount point.
+    /// Whether the path is the mount point itself.
     pub(super) is_root: bool,
 }
 
@@ -36,7 +38,7 @@ impl EntryPath {
         resolved.expect("every path gets a location")
     }
 
-    /// Waits for them all at once.
+    /// Resolves `paths` in one batch, so that those that hang share one timeout.
     pub(super) fn resolve_all(paths: impl IntoIterator<Item = PathBuf>) -> HashMap<PathBuf, Self> {
         static GUARD: HangGuard<PathBuf, EntryPath> = HangGuard::for_quick_tasks();
         let paths = Vec::from_iter(paths);
@@ -54,7 +56,8 @@ impl EntryPath {
         found
     }
 
-    /// Follows only the symlinks of the root file system, and so waits for no other.
+    /// Follows only the symlinks of the root file system, so that no other file system can block
+    /// it.
     pub(super) fn resolve_on_root(written: &Path) -> Self {
         Self::resolve_with(written, |path| {
             let steps = Vec::from_iter(path.ancestors());
@@ -92,7 +95,7 @@ impl EntryPath {
     }
 }
 
-/// Checks that there is a directory at `path`, and no symlink on the way. This waits for its file
+/// Checks that there is a directory at `path`, and no symlink on the way. This blocks on its file
 /// system.
 pub(crate) fn find_directory(path: &Path) -> io::Result<()> {
     if path.canonicalize()? != path {
@@ -105,14 +108,14 @@ pub(crate) fn find_directory(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// `false` if its file system does not answer.
+/// Whether `path` is a directory. `false` if its file system does not answer.
 pub(super) fn is_directory(path: &Path) -> bool {
     static GUARD: HangGuard<PathBuf, bool> = HangGuard::for_quick_tasks();
     let own = path.to_owned();
     GUARD.run(path.to_owned(), move || own.is_dir()) == Some(true)
 }
 
-/// This waits for the file systems above `path`.
+/// Finds the mount that `path` is on. This blocks on the file systems above `path`.
 pub(super) fn mount_of(path: &Path) -> Option<MountInfo> {
     let stat = stat(path, AtFlags::empty()).ok()?;
     Some(MountInfo {
@@ -121,7 +124,7 @@ pub(super) fn mount_of(path: &Path) -> Option<MountInfo> {
     })
 }
 
-/// This triggers no automount.
+/// Whether `path` is a mount point. This triggers no automount.
 fn is_mount_point_untouched(path: &Path) -> bool {
     stat(path, AtFlags::NO_AUTOMOUNT | AtFlags::SYMLINK_NOFOLLOW).is_ok_and(is_mount_root)
 }
@@ -135,5 +138,5 @@ fn stat(path: &Path, flags: AtFlags) -> io::Result<Statx> {
     Ok(rustix::fs::statx(CWD, path, flags, StatxFlags::MNT_ID)?)
 }
 
-/// As many as Linux follows in one path.
+/// The number of symlinks that Linux follows in one path.
 const SYMLINKS_MAX: usize = 40;

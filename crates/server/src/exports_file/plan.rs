@@ -1,8 +1,9 @@
-//! Works out what can be served of the entries, as the machine is now.
+//! Works out which entries can be served in the machine's current state.
 //!
-//! A client that cannot be served is left out, and its hosts must then get neither a wider client's
-//! options nor the directory by way of an outer export. An [`Exclusion`] sees to that. Where the
-//! hosts are not known, every client that could be them is left out too, unless it allows no more.
+//! A client that cannot be served is left out. Its hosts must then neither match a wider client,
+//! nor reach the directory through an outer export. An [`Exclusion`] records that. If it is not
+//! known which hosts the client means, every client that could include them is left out too, unless
+//! it allows no more than the unknown one.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
@@ -15,30 +16,33 @@ use super::{
 use crate::hang_guard::NO_ANSWER;
 use crate::policy::{Clients, Exclusion, Options, Rule};
 
-/// Makes the directories at some sites ready to be served.
+/// Makes some directories ready to be served, and reports the result for each.
 pub(crate) type DirectoryOpener<'a> = dyn FnMut(&[MountedPath]) -> OpenResults + 'a;
 
 struct Planner<'a> {
     plans: Vec<DirectoryPlan<'a>>,
+    /// The position in `plans` of each canonical path.
     positions: HashMap<&'a Path, usize>,
     warnings: Vec<Diagnostic>,
     errors: Vec<Diagnostic>,
 }
 
-/// The entries of one directory.
+/// The clients of one directory, from all entries that lead to it.
 struct DirectoryPlan<'a> {
-    /// The canonical path, then those that it was written as, where they differ.
+    /// The canonical path, followed by any other paths by which the file names the directory.
     paths: Vec<PathBuf>,
-    /// In the order of the file, each with whether it is served.
+    /// The clients in the order of the file, each with whether it is served.
     clients: Vec<(&'a ClientSpec, bool)>,
-    /// Clients of outer exports that must be kept out, as they could be a client that is left out.
+    /// Clients of outer exports that must be kept out, because they could include the hosts of a
+    /// client that is left out.
     outer: Vec<Clients>,
-    /// Whether it is left out because a file system does not answer.
+    /// Whether the directory is left out because a file system does not answer.
     is_awaited: bool,
 }
 
 impl Exports {
-    /// `earlier` stands in for the paths that do not answer.
+    /// Plans what to serve of `files`, and calls `open` for those directories. For a path that does
+    /// not answer, the mount in `earlier` is assumed.
     pub(crate) fn plan(
         files: Arc<ParsedFiles>,
         earlier: &MountSnapshot,
@@ -64,7 +68,8 @@ impl Exports {
         let results = open(&Vec::from_iter(
             wanted.filter_map(|it| mount_snapshot.mounted_path(&it.paths[0])),
         ));
-        // If a disk went meanwhile, it is the directory beneath that has been opened.
+        // Check the mount points again. If a disk was unmounted meanwhile, `open` has opened the
+        // directory beneath it.
         let later = mount_snapshot.refresh(planner.mount_points());
         let mut needs_retry = mount_snapshot.is_partial || later.is_partial;
         for position in 0..planner.plans.len() {
@@ -154,6 +159,7 @@ impl<'a> Planner<'a> {
         clients.filter_map(|(client, _)| Some(&*client.mount_point.as_ref()?.path))
     }
 
+    /// Leaves out the clients whose `mountpoint` option is not satisfied.
     fn check_mount_points(&mut self, position: usize, mount_snapshot: &MountSnapshot) {
         let plan = &mut self.plans[position];
         for (client, is_served) in &mut plan.clients {
@@ -174,7 +180,8 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Of two rules for one client, the first is served only if it allows no more than the second.
+    /// Merges the rules that name the same client. The first is kept, and is served only if it
+    /// allows no more than the later ones.
     fn check_duplicates(&mut self, position: usize) {
         let plan = &mut self.plans[position];
         let mut firsts = HashMap::new();
@@ -201,7 +208,8 @@ impl<'a> Planner<'a> {
         plan.clients = kept;
     }
 
-    /// Any host could be the one that such a client means, so none may get more than it would.
+    /// Handles the clients whose hosts are unknown. Any host could be one of them, so no host may
+    /// get more access than such a client would have had.
     fn check_unknown_hosts(&mut self, position: usize) {
         let mut unknown = self.plans[position].clients.clone();
         unknown.retain(|(client, _)| client.known_hosts().is_none());
@@ -229,8 +237,8 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Leaves out the directory's sets of hosts that could come after `unknown` and allow more,
-    /// and names them.
+    /// Leaves out those of the directory's clients that are sets of hosts, could match after
+    /// `unknown`, and allow more than it. Returns their names.
     fn leave_out_wider(&mut self, position: usize, unknown: &ClientSpec) -> Vec<&'a str> {
         let mut names = Vec::new();
         if unknown.is_kerberos() {
@@ -246,7 +254,7 @@ impl<'a> Planner<'a> {
         names
     }
 
-    /// Keeps out the clients of outer exports that allow more than `unknown`, and names them.
+    /// Keeps out the clients of outer exports that allow more than `unknown`. Returns their names.
     fn keep_out_outer(&mut self, position: usize, unknown: &ClientSpec) -> Vec<&'a str> {
         let outer = self.outer_plans(position).flat_map(|plan| &plan.clients);
         let outer = Vec::from_iter(outer.map(|&(client, _)| client));
@@ -264,7 +272,8 @@ impl<'a> Planner<'a> {
         names
     }
 
-    /// Leaves out a directory that is wanted and could not be opened, and then returns `false`.
+    /// Leaves the directory out if it has clients to serve but could not be opened. Returns `false`
+    /// in that case.
     fn check_directory(&mut self, position: usize, results: &OpenResults) -> bool {
         let plan = &mut self.plans[position];
         let (first, why) = match (plan.first_served(), results.get(&plan.paths[0])) {
@@ -281,7 +290,8 @@ impl<'a> Planner<'a> {
         false
     }
 
-    /// A lookup enters another export only at a mount point.
+    /// Warns of a nested export that is not a mount point. LOOKUP enters another export only at a
+    /// mount point, so the outer export's options apply to it.
     fn check_nesting(&mut self, position: usize, mount_snapshot: &MountSnapshot) {
         let plan = &self.plans[position];
         let Some(inner) = plan.served() else { return };

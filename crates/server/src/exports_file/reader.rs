@@ -1,4 +1,8 @@
-//! Reads exports files into entries, and carries entries over from an earlier reading.
+//! Reads exports files into entries.
+//!
+//! At a reload, a mistake must not take an export away from its clients. So an entry that no longer
+//! parses, or a file that can no longer be read, is replaced by its entries from the previous
+//! reading.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
@@ -14,12 +18,12 @@ use super::{Diagnostic, SourceLine, client, lexer};
 use crate::hang_guard::{HangGuard, NO_ANSWER};
 use crate::policy::Resolver;
 
-/// What the files say, whatever can be served of it.
+/// The entries of the exports files, whether or not they can be served.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ParsedFiles {
     pub(super) entries: Vec<ExportEntry>,
-    /// The files, or the directory of them, that could not be read. Each has the number of entries
-    /// that come before it.
+    /// The files that could not be read, or their directory `FILE.d`. Each comes with the number of
+    /// entries that precede it.
     pub(super) unreadable: Vec<(PathBuf, usize)>,
     pub(super) warnings: Vec<Diagnostic>,
     pub(super) errors: Vec<Diagnostic>,
@@ -28,9 +32,10 @@ pub(crate) struct ParsedFiles {
 /// Why the files are read, which decides how long they are waited for.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum ReadReason {
-    /// For as long as it takes, as a file that is skipped would keep nobody out of other entries.
+    /// Wait as long as it takes. If a file were skipped, its restrictions would be missing, and its
+    /// hosts could get in through other entries.
     Start,
-    /// For a few seconds, after which a file keeps its previous rules.
+    /// Wait a few seconds, after which a file keeps its previous rules.
     Reload,
 }
 
@@ -71,8 +76,8 @@ impl ParsedFiles {
         parser.errors.push(SourceLine::of(path).diagnostic(why));
     }
 
-    /// For a reload: what cannot be read or parsed is replaced by what it said in `previous`, and a
-    /// path that does not answer leads where it did.
+    /// Merges in the `previous` reading, for a reload. Whatever cannot be read or parsed keeps its
+    /// previous entries, and a path that does not answer keeps its previous resolution.
     pub(crate) fn or_previous(&self, previous: &Self) -> Self {
         let mut files = Self {
             entries: Vec::new(),
@@ -83,13 +88,15 @@ impl ParsedFiles {
             let same_path = earlier.entry(&entry.location.written).or_default();
             same_path.push(entry);
         }
-        // An entry that has a well-formed successor is not the predecessor of a malformed one.
+        // An earlier entry whose clients are now in a well-formed entry is not taken for the
+        // predecessor of a malformed one.
         let well_formed = self.entries.iter().filter(|entry| !entry.is_malformed);
         let named: HashSet<_> = well_formed.flat_map(ExportEntry::client_keys).collect();
         let mut carried = HashSet::new();
         let mut unreadable = self.unreadable.iter().peekable();
         for (position, entry) in self.entries.iter().enumerate() {
-            // Among clients of one kind the first counts, so a file's entries keep their place.
+            // Among clients of one kind the first match wins, so the kept entries of an unreadable
+            // file must go where that file's entries were.
             while let Some((path, _)) = unreadable.next_if(|(_, before)| *before == position) {
                 files.keep_file(path, previous);
             }
@@ -103,7 +110,7 @@ impl ParsedFiles {
             } else {
                 entry.without_covered_clients(&kept, &named)
             };
-            // Several entries may have one predecessor.
+            // Several entries may have the same predecessor, which is kept only once.
             kept.retain(|&it| carried.insert(std::ptr::from_ref(it)));
             files.keep(&kept, &entry.source);
             files.entries.push(rest);
@@ -116,7 +123,7 @@ impl ParsedFiles {
         files
     }
 
-    /// Resolves the paths again that did not answer. `None` if none of them does now.
+    /// Tries again to resolve the paths that did not answer. `None` if there is still no answer.
     pub(crate) fn resolve_again(&self) -> Option<Self> {
         let guesses = self.locations().filter(|it| it.is_guess);
         let found = EntryPath::resolve_all(guesses.map(|it| it.written.clone()));
@@ -127,7 +134,7 @@ impl ParsedFiles {
         })
     }
 
-    /// Those of the entries, and of the mount points that they need.
+    /// The paths of the entries, and of the mount points that they require.
     fn locations(&self) -> impl Iterator<Item = &EntryPath> {
         self.entries.iter().flat_map(|entry| {
             let mount_points = entry.clients.iter().flat_map(|it| &it.mount_point);
@@ -166,7 +173,7 @@ impl ParsedFiles {
         clients.any(|client| client.is_unresolved())
     }
 
-    /// Tries the names again that could not be looked up. `None` if that finds none of them.
+    /// Tries again to look up the unresolved names. `None` if none of them is found.
     pub(crate) fn look_up_again(&self, resolver: &dyn Resolver) -> Option<Self> {
         let (mut files, mut found, mut has_found_any) = (self.clone(), HashMap::new(), false);
         let clients = files.entries.iter_mut().flat_map(|it| &mut it.clients);
@@ -187,8 +194,9 @@ impl ExportEntry {
         self.clients.iter().any(|client| client.options.is_some())
     }
 
-    /// The entry with only the hosts that its `predecessors` do not provide for. They are left
-    /// out, or they would get what another entry gives to a wider client.
+    /// Reduces a malformed entry to the clients that its `predecessors` do not cover, and removes
+    /// their options. That leaves them out explicitly. Otherwise they would get whatever another
+    /// entry gives to a wider set of hosts.
     fn without_covered_clients(
         &self,
         predecessors: &[&Self],
@@ -209,15 +217,16 @@ impl ExportEntry {
         entry
     }
 
-    /// The path with the name of each client.
+    /// A key for each client: the entry's path and the client's name.
     fn client_keys(&self) -> impl Iterator<Item = (&Path, &str)> {
         let path = &*self.location.written;
         self.clients.iter().map(move |it| (path, &*it.name))
     }
 }
 
-/// Which of the earlier entries for its path `entry` was: those that have a client in common with
-/// it, or else those that have none with any well-formed entry.
+/// Finds which of the `earlier` entries for the same path the malformed `entry` used to be. These
+/// are the ones that share a client with it. If none does, they are the ones that share no client
+/// with any well-formed entry.
 fn predecessors<'a>(
     entry: &ExportEntry,
     earlier: &[&'a ExportEntry],
@@ -255,7 +264,8 @@ impl ReadReason {
         if self == Self::Start {
             return read(path);
         }
-        // The file may have been edited since an earlier reload gave up on it.
+        // A late answer is of no use, as the file may have been edited since an earlier reload
+        // timed out.
         guard.discard_late_answers();
         let own = path.to_owned();
         let answer = guard.run(path.to_owned(), move || read(&own));
@@ -277,7 +287,8 @@ fn load(path: &Path) -> io::Result<Vec<u8>> {
     Ok(text)
 }
 
-/// In the order of their names, with numbers by value: `9.exports` comes before `10.exports`.
+/// Lists the `*.exports` files in `directory`, sorted by name. Numbers are compared by value, so
+/// `9.exports` comes before `10.exports`.
 fn extra_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut names = Vec::new();
     for entry in fs::read_dir(directory)? {
@@ -289,7 +300,7 @@ fn extra_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
     }
     names.sort_by_cached_key(|name| {
         let runs = (name.as_bytes()).chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
-        // A leading zero makes a fraction, which comes first whatever its length.
+        // A number with a leading zero counts as a fraction, and comes first whatever its length.
         let key = |run: &[u8]| match run[0] {
             b'1'..=b'9' => (b'1', run.len(), run.to_vec()),
             first => (first, 0, run.to_vec()),

@@ -51,8 +51,9 @@ impl TestDir {
         }
     }
 
-    /// What is served after a start with the first text and a reload with each other one, in the
-    /// form `~/a node1(rw)`. Then `!~/a:23` says that, of the first three nodes, two are kept out.
+    /// Starts with the first text, reloads with each further one, and summarises the result.
+    /// `~/a node1(rw)` is a served directory with its rule. `!~/a:23` is an exclusion that keeps
+    /// out node2 and node3, of the first three nodes.
     fn served(&self, texts: &[&str]) -> String {
         let files = texts.iter().map(|text| (*self.exports(text).files).clone());
         let files = files.reduce(|previous, next| next.or_previous(&previous));
@@ -184,7 +185,7 @@ fn only_what_cannot_be_served_is_left_out_and_its_hosts_get_nothing_wider() {
         ("~/a node1 -bogus node2 -ro node3", "~/a node1(ro) !~/a:23"),
         ("~/a node1(rw) node1(ro) *(rw)", "~/a *(rw) !~/a:1"),
         ("~/a gss/krb5 *(rw)", "~/a *(rw) !~/a:"),
-        // Any host could be the one that is meant.
+        // The client's hosts are unknown, so any host could be one of them.
         ("~/a gone(ro) node2(rw) *(rw)", "~/a node2(rw) !~/a:13"),
         ("~/a 192.0.2.*(ro) @team(rw) *", "~/a *(ro) !~/a:12"),
         (
@@ -199,9 +200,9 @@ fn only_what_cannot_be_served_is_left_out_and_its_hosts_get_nothing_wider() {
         ("\"~/b c node1\n~/a *", "~/a *(ro) !~/b c:"),
         ("~/a *(rw)\n  gone node1(ro)", "!~/a:123"),
         ("~/a *(rw)\ni~/a node1(ro)", "~/a *(rw) !~/a:1"),
-        // A line that was meant as a comment costs the entry above it nothing.
+        // A line that was meant as a comment does not affect the entry above it.
         ("~/a *(rw)\nScratch space", "~/a *(rw) !/Scratch:"),
-        // A backslash too many.
+        // There is one backslash too many.
         ("~/a node1 \\\n~/a/in node2(rw)", "~/a node1(ro) !~/a/in:2"),
         ("~/a node1 \\\n/tmp node2(rw)", "~/a node1(ro) !~/a:2"),
         ("~/a ~/a/in node2(rw)", "!~/a:123 !~/a/in:2"),
@@ -272,7 +273,7 @@ fn at_a_reload_a_host_that_a_malformed_entry_adds_gets_no_other_entrys_options()
             "~/a/in node2(r0)\n~/a *(rw)",
             "~/a/in node1(ro) ~/a *(rw) !~/a/in:2",
         ),
-        // The previous rules already provide for it.
+        // The previous rules already cover the new host.
         ("~/a *(rw)", "~/a *(rw) node2(r0)", "~/a *(rw)"),
         ("~/a 192.0.2.0/24", "~/a node2(r0)", "~/a 192.0.2.0/24(ro)"),
     ] {
@@ -371,7 +372,7 @@ fn a_symlink_that_clients_could_have_made_is_not_followed() {
     assert!(test_dir.read("~/a *(ro)\n~/a/in/link *").is_ok());
     let error = test_dir.read("~/a *(rw)\n~/a/in/link *").unwrap_err();
     assert!(error.starts_with("2: clients could have made"), "{error}");
-    // Nor does it cost the directory that it points to its own export.
+    // The directory that such a symlink points to keeps its own export.
     std::os::unix::fs::symlink("a/in/link", test_dir.0.path().join("own")).unwrap();
     assert_eq!(
         test_dir.served(&["~/a *(rw)\n~/own *(rw)\n\"~/b c\" node1"]),

@@ -1,4 +1,5 @@
-//! Follows the one directory of [`Builder::start_directory`](crate::Builder::start_directory).
+//! Serves the one directory of [`Builder::start_directory`](crate::Builder::start_directory), and
+//! reopens its path after a mount or an unmount.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::policy::{Advice, Clients, Exclusion};
 pub(crate) struct DirectoryLoader {
     pub(crate) installer: TableInstaller,
     reopener: Arc<Reopener>,
-    /// What is served. It stays in service when it is renamed.
+    /// The directory that is served. It stays in service if it is renamed.
     served: Option<OpenDirectory>,
     /// Why nothing is served, so that each cause is logged once.
     error: Option<String>,
@@ -35,7 +36,7 @@ struct Reopener {
 type Reopen = dyn FnMut(&Path) -> Result<(LocalFs, [u8; 16]), BoxError> + Send;
 
 impl DirectoryLoader {
-    /// `export` gives the terms on which a directory is served, but for its key.
+    /// `export` makes an export of a directory, with everything set except its key.
     pub(crate) fn new(
         installer: TableInstaller,
         path: &Path,
@@ -62,6 +63,7 @@ impl DirectoryLoader {
         self.serve(self.reopener.open_store(fs, key)?)
     }
 
+    /// Reopens the path if a mount or an unmount has replaced the directory, or if none is served.
     pub(crate) fn refresh(&mut self) {
         if let Some(directory) = self.served.clone() {
             if self
@@ -71,7 +73,7 @@ impl DirectoryLoader {
             {
                 return;
             }
-            // The next one may have the same state directory.
+            // Close the old directory first, because the new one may need the same state directory.
             self.installer.suspend(&[Path::new("/")]);
             if let Some(directory) = self.served.take() {
                 directory.into_closing(&self.reopener.path).await_closing();
@@ -115,7 +117,7 @@ impl DirectoryLoader {
 }
 
 impl Reopener {
-    /// This waits for the file system.
+    /// Opens the directory that is at the path now. This blocks on its file system.
     fn reopen(&self) -> Result<OpenDirectory, BoxError> {
         find_directory(&self.path)?;
         let (fs, key) = self.reopen.lock()(&self.path)?;

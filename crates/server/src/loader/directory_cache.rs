@@ -19,7 +19,7 @@ pub(super) struct DirectoryCache {
     state: Arc<SharedState>,
     open: HashMap<PathBuf, OpenDirectory>,
     closing: Vec<ClosingDirectory>,
-    /// Whether a directory is at its path, by the boot of its store.
+    /// Checks whether a directory is still at its path. The key identifies its back end instance.
     check_guard: HangGuard<u64, bool>,
     open_guard: HangGuard<MountedPath, Result<OpenDirectory, OpenError>>,
     /// Whether clients need a new table, even if the rules are the same.
@@ -46,7 +46,7 @@ impl DirectoryCache {
         }
     }
 
-    /// The directory that is open for `path`, as an export without clients, and its store.
+    /// Returns the directory that is open for `path`, and an export of it that has no clients yet.
     pub(super) fn export(&self, path: &Path) -> (Export, &OpenDirectory) {
         let directory = &self.open[path];
         (
@@ -61,7 +61,7 @@ impl DirectoryCache {
         self.check(open).values().any(|&is_there| !is_there)
     }
 
-    /// Has the directory open that is at each of `targets`.
+    /// Makes sure that the directory now at each of `targets` is open.
     pub(super) fn open_all(
         &mut self,
         targets: &[MountedPath],
@@ -70,14 +70,17 @@ impl DirectoryCache {
         let displaced = self.keep_or_close(targets);
         let is_open = |target: &MountedPath| self.open.contains_key(&target.path);
         let (kept, mut missing): (Vec<_>, Vec<_>) = targets.iter().cloned().partition(is_open);
-        // Those that are known to hang are not waited for again.
+        // Opening has a long timeout, so first drop the directories that fail a quick check or are
+        // known to hang.
         let mut results = find_directories(&missing);
         missing.retain(|target| results.get(&target.path) == Some(&Ok(())));
         results.retain(|_, found| found.is_err());
         results.extend(kept.into_iter().map(|target| (target.path, Ok(()))));
         let mut opened = self.open_anew(&missing, &installer.instance_opener);
 
-        // The same directory has been mounted or exported again, and its state is still in use.
+        // If the same directory has been mounted or exported again, its earlier back end still
+        // locks the state directory. Release that back end, wait for it to close, and try once
+        // more.
         let mut locked = missing;
         locked.retain(|target| matches!(opened.get(target), Some(Err(OpenError::Locked))));
         let paths = locked.iter().map(|target| &*target.path);
@@ -104,8 +107,8 @@ impl DirectoryCache {
         results
     }
 
-    /// Lets go of the directories that are not `served`, once the table in force has too, and gives
-    /// them a moment to close.
+    /// Closes the directories that are not `served`, and waits briefly for that. Call this after
+    /// the table in force has released them.
     pub(super) fn close_all_but(&mut self, served: &HashSet<&Path>) {
         let unused = self.open.extract_if(|path, _| !served.contains(&**path));
         self.closing
@@ -113,13 +116,14 @@ impl DirectoryCache {
         self.closing.retain(|closing| !closing.await_closing());
     }
 
-    /// Closes what was opened too late, for an entry that has gone since.
+    /// Closes the directories whose open finished after its timeout, and that no entry needs now.
     pub(super) fn discard_late_opens(&self) {
         self.open_guard.discard_late_answers();
     }
 
-    /// Retires the directories that are no longer at their sites, and returns those paths. Takes back
-    /// the retired ones that are there. A directory that does not answer counts as being there.
+    /// Starts to close the directories that are no longer at their paths, and returns those paths.
+    /// A closing directory that is at its path again is reused. A directory that does not answer is
+    /// assumed to be at its path.
     fn keep_or_close(&mut self, targets: &[MountedPath]) -> HashSet<PathBuf> {
         let wanted: HashSet<&Path> = targets.iter().map(|target| &*target.path).collect();
         let open = self.open.iter();
@@ -188,7 +192,7 @@ impl DirectoryCache {
     }
 }
 
-/// This waits for the file system.
+/// Opens the directory at `path`. This blocks on its file system.
 fn open(
     path: &Path,
     state: &SharedState,
@@ -200,14 +204,15 @@ fn open(
         error => OpenError::Other(error.into()),
     })?;
     let key = state.key();
-    // A client gets into a mount only if the file exports it, or says `crossmnt`.
+    // Private mounts need no hiding here: a client gets into a mount only if the exports file names
+    // it, or says `crossmnt`.
     let fs = LocalFs::open_with(path, state, PrivateMounts::Serve).map_err(BoxError::from)?;
     ensure_at(&fs, path)?;
     let open = |fs| Ok(instance_opener.open(&export_of(path, fs, key), path, None)?);
     Ok(OpenDirectory::new(fs, open)?)
 }
 
-/// The shared state has seen to it that clones of a disk have different fsids.
+/// The fsids are kept, because [`SharedState`] already gives clones of a disk different ones.
 fn export_of(path: &Path, fs: Arc<LocalFs>, key: [u8; 16]) -> Export {
     let acts_as_caller = fs.acts_as_caller();
     Export::new(path, fs)

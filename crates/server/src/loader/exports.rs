@@ -22,9 +22,9 @@ pub(crate) struct ExportsLoader {
     directories: DirectoryCache,
     /// Whether the server listens on loopback alone.
     is_loopback_only: bool,
-    /// What is in force.
+    /// The exports that are in force.
     exports: Exports,
-    /// A lookup of missing hosts that is under way, and the files that it is for.
+    /// A running lookup of unresolved hosts, and the files that it was started for.
     lookup: Option<(Arc<ParsedFiles>, JoinHandle<Option<ParsedFiles>>)>,
     next_lookup: Instant,
 }
@@ -57,7 +57,7 @@ impl ExportsLoader {
         self.load(Arc::new(exports.files.or_previous(&self.exports.files)));
     }
 
-    /// Catches up with the machine, and logs what that changes.
+    /// Adapts the exports to changed mounts, directories and lookups, and logs what is new.
     pub(crate) fn refresh(&mut self, have_mounts_changed: bool) {
         self.installer.retry_unresolved();
         let looked_up = self.poll_lookup();
@@ -78,7 +78,8 @@ impl ExportsLoader {
     }
 
     fn load(&mut self, files: Arc<ParsedFiles>) {
-        // Even the same rules make connections look their names up again.
+        // Install a new table even if the rules are the same, so that a reload makes every
+        // connection look up its names again.
         self.directories.have_changed = true;
         self.apply(files);
         self.log(|_| true);
@@ -94,6 +95,8 @@ impl ExportsLoader {
     }
 
     /// Puts in force what can be served of `files`, and returns what was in force before.
+    ///
+    /// If the table refuses an export, this plans again with that export left out.
     fn apply(&mut self, files: Arc<ParsedFiles>) -> Exports {
         let mut refused: HashMap<PathBuf, String> = HashMap::new();
         let exports = loop {
@@ -154,7 +157,8 @@ impl ExportsLoader {
         Ok(table)
     }
 
-    /// Whoever keeps a server to loopback does not mean `*` to let its other users claim any ID.
+    /// On a server that listens only on loopback, `*` means root and the serving user. Whoever runs
+    /// such a server does not intend the machine's other users to be able to claim any ID.
     fn restrict_on_loopback(&self, rule: &Rule) -> Rule {
         let mut rule = rule.clone();
         if self.is_loopback_only && rule.clients == Clients::Anyone {
@@ -163,8 +167,9 @@ impl ExportsLoader {
         rule
     }
 
-    /// The files with the addresses of hosts that could not be looked up before, once there are
-    /// any. The lookup has a thread of its own, as a name service that is down makes it slow.
+    /// Retries the hosts that could not be looked up, and returns the updated files once any is
+    /// found. The lookup runs on a thread of its own, because it is slow when a name service is
+    /// down.
     fn poll_lookup(&mut self) -> Option<Arc<ParsedFiles>> {
         if let Some((files, thread)) = self.lookup.take_if(|(_, thread)| thread.is_finished()) {
             self.next_lookup = Instant::now() + LOOKUP_INTERVAL;

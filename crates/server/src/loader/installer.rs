@@ -1,4 +1,9 @@
-//! Opens exports, and puts them in force.
+//! Puts export tables in force.
+//!
+//! An export may lie inside another. Before a table is installed, the path to each nested export is
+//! resolved in the back end of the outer one, so that the outer export knows where the inner one's
+//! rules begin. That can fail or hang. The last result is then used, and the path is tried again
+//! later.
 
 use std::collections::HashMap;
 use std::io;
@@ -23,18 +28,18 @@ pub(crate) struct TableInstaller {
     lists_exports_to_all: bool,
     /// The embedder's advice, which overrides each loader's default.
     advice: Option<&'static Advice>,
-    /// The latest answers for the exports that are nested now.
+    /// The latest resolved path of each nested export.
     resolved: HashMap<NestedKey, Way>,
     resolve_guard: HangGuard<NestedKey, Option<Way>>,
-    /// The table in force, before any export was placed in it, if some of those answers are missing
-    /// or old.
+    /// A copy of the table in force, without its resolved paths. It is kept for another attempt
+    /// while any of those paths is missing or out of date.
     unresolved_table: Option<ExportTable>,
 }
 
-/// The boot of the outer export's store, and the path from its top.
+/// Identifies a nested export by the outer export's back end instance, and the path from its top.
 type NestedKey = (u64, PathBuf);
 
-/// Opens a server's stores, so that they are watched for stalls and closed on threads of their own.
+/// Opens back ends, and arranges that they are watched for stalls and closed on other threads.
 #[derive(Clone)]
 pub(crate) struct InstanceOpener {
     pub(crate) stalls: Arc<Stalls>,
@@ -52,7 +57,8 @@ impl TableInstaller {
             service: Arc::new(service),
             instance_opener: InstanceOpener {
                 stalls: Arc::default(),
-                // Any number of them may hang, and each has a thread only while it closes.
+                // There is no limit, because any number of back ends may hang. Each has a thread
+                // only while it closes.
                 closers: Workers::new("flitfs-close", usize::MAX),
             },
             key,
@@ -64,6 +70,7 @@ impl TableInstaller {
         }
     }
 
+    /// Builds a table of `exports`, with the server's settings and advice.
     pub(super) fn table(
         &self,
         mut exports: Vec<export::ServedExport>,
@@ -78,16 +85,16 @@ impl TableInstaller {
         Ok(table)
     }
 
-    /// Puts `table` in force. Where the way to a nested export cannot be found, the earlier one
-    /// stands in for it until [`Self::retry_unresolved`] finds it.
+    /// Puts `table` in force. If the path to a nested export cannot be resolved, the earlier result
+    /// is used until [`Self::retry_unresolved`] succeeds.
     pub(super) fn install(&mut self, table: ExportTable) {
         let missing = self.resolve_nested(&table);
         self.unresolved_table = (!missing.is_empty()).then(|| table.clone());
         self.replace(table);
     }
 
-    /// Like [`Self::install`], but it does nothing and returns the path of a nested export if the
-    /// way to that has never been found.
+    /// Like [`Self::install`], but changes nothing if the path to some nested export has never been
+    /// resolved. The error is that path.
     pub(super) fn install_if_resolved(&mut self, table: ExportTable) -> Result<(), PathBuf> {
         let earlier = self.resolved.clone();
         let mut missing = self.resolve_nested(&table).into_iter();
@@ -99,7 +106,8 @@ impl TableInstaller {
         Ok(())
     }
 
-    /// Looks again for the ways that were not found.
+    /// Tries again to resolve the paths that failed, and installs the table anew if anything
+    /// changed.
     pub(super) fn retry_unresolved(&mut self) {
         let Some(table) = self.unresolved_table.take() else {
             return;
@@ -111,13 +119,14 @@ impl TableInstaller {
         }
     }
 
-    /// Lets go of the stores of the exports at `paths`. Their calls wait for the next table.
+    /// Releases the back ends of the exports at `paths`. Calls on those exports wait for the next
+    /// table.
     pub(super) fn suspend(&mut self, paths: &[&Path]) {
         self.unresolved_table = None;
         self.service.replace(self.service.table().reopening(paths));
     }
 
-    /// Brings the ways up to date, and returns the exports for which that failed.
+    /// Resolves the path to each nested export, and returns the exports for which that failed.
     fn resolve_nested(&mut self, table: &ExportTable) -> Vec<Nested> {
         let mut nested = table.nested();
         let mut answers = self.resolve_guard.run_all(nested.iter().map(|nested| {
@@ -157,7 +166,8 @@ fn nested_key(table: &ExportTable, nested: &Nested) -> NestedKey {
 }
 
 impl InstanceOpener {
-    /// `name` is what the log calls the export. `earlier` is the store of the one that it succeeds.
+    /// Opens the back end of `export`, which the log calls `name`. `earlier` is the back end of the
+    /// export that it replaces.
     pub(super) fn open(
         &self,
         export: &Export,

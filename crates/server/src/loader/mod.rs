@@ -1,12 +1,14 @@
-//! Keeps what is served in step with its description: a set of exports, an exports file, or one
-//! directory. Each loader makes [`Export`](crate::Export)s, and `installer` puts them in force.
+//! Keeps the export table in step with its source. There is a loader for each kind of source: a set
+//! of [`Export`](crate::Export)s, an exports file, or one directory. Each builds tables, and
+//! `installer` puts them in force.
 //!
-//! A local export holds its directory open, so a mount on its path does not show by itself.
-//! `monitor` notices changes, and the export is then opened anew. It is another export from then on,
-//! with other handles. In the moment between, the back end refuses to change a covered directory.
+//! A local export holds its directory open, so it would not see a mount on its path.
+//! `mount_monitor` notices such changes, and the loader then opens the path again. The result is a
+//! different export, with different handles. Until then, the back end refuses to change a directory
+//! that a mount has covered.
 //!
-//! Any file system may hang, so a loader touches them only through [`HangGuard`](crate::hang_guard::HangGuard).
-//! An export that is served and does not answer keeps its back end.
+//! Any file system may hang, so a loader touches one only through a
+//! [`HangGuard`](crate::hang_guard::HangGuard). An export that stops answering keeps its back end.
 
 mod directory;
 mod directory_cache;

@@ -1,4 +1,4 @@
-//! A thread that notices mounts and unmounts, and ticks in between.
+//! A thread that reports each change to the mount table, and ticks once a second otherwise.
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Write};
@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-/// Stops its thread when dropped, but waits only a moment for one that a file system holds up.
+/// Stops its thread when dropped. If a file system blocks the thread, it waits only a few seconds.
 pub(crate) struct MountMonitor {
     stop: PipeWriter,
     /// Disconnected when the thread has dropped all that it holds.
@@ -17,14 +17,15 @@ pub(crate) struct MountMonitor {
 }
 
 impl MountMonitor {
-    /// Calls `refresh` with `true` at once and whenever the mounts have changed, and with `false`
-    /// after each second without that.
+    /// Calls `refresh(true)` at once and whenever the mounts change, and `refresh(false)` after
+    /// each second without a change.
     pub(crate) fn start(refresh: impl FnMut(bool) + Send + 'static) -> io::Result<Self> {
-        // proc_pid_mounts(5): a change to the table is a priority event.
+        // A change to the mount table is reported as POLLPRI; see proc_pid_mounts(5).
         let mounts = File::open("/proc/thread-self/mounts")?;
         let (stopped, stop) = io::pipe()?;
         let run = move || {
-            // Moved, so that it is dropped before the thread says that it has ended.
+            // Move `refresh` into this call, so that it is dropped before the thread reports its
+            // end.
             let mut refresh = refresh;
             refresh(true);
             loop {
@@ -53,7 +54,8 @@ impl MountMonitor {
 
 impl Drop for MountMonitor {
     fn drop(&mut self) {
-        // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
+        // Write a byte, because closing the pipe is not enough while a child process between `fork`
+        // and `exec` shares the descriptor.
         _ = self.stop.write(&[0]);
         _ = self.ended.get_mut().recv_timeout(STOP_WAIT);
     }

@@ -1,4 +1,4 @@
-//! The directories of this machine that a loader has open, or has had.
+//! The local directories that a loader has open, or is closing.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
@@ -9,7 +9,8 @@ use flitfs_fs::LocalFs;
 use super::BoxError;
 use crate::export::{Closed, Store};
 
-/// An open directory. Only its store owns the file system, so dropping this never waits.
+/// An open directory. Only the back end instance owns the file system, and it closes that on
+/// another thread, so dropping this never blocks.
 #[derive(Clone)]
 pub(super) struct OpenDirectory {
     pub(super) store: Arc<Store>,
@@ -23,12 +24,12 @@ pub(super) struct ClosingDirectory {
     store: Weak<Store>,
     fs: Weak<LocalFs>,
     closed: Arc<Closed>,
-    /// Until when it is worth waiting for.
+    /// When to stop waiting for it to close.
     deadline: Instant,
 }
 
 impl OpenDirectory {
-    /// `open` makes the store of `fs`.
+    /// Takes over `fs`. `open` wraps it in a back end instance.
     pub(super) fn new(
         fs: LocalFs,
         open: impl FnOnce(Arc<LocalFs>) -> Result<Arc<Store>, BoxError>,
@@ -40,7 +41,8 @@ impl OpenDirectory {
         })
     }
 
-    /// Drop the result before `self`.
+    /// The file system. Drop it before `self`, or the caller could become its last owner, and block
+    /// while it closes.
     pub(super) fn fs(&self) -> Arc<LocalFs> {
         self.fs.upgrade().expect("the store holds it")
     }
@@ -57,7 +59,7 @@ impl OpenDirectory {
 }
 
 impl ClosingDirectory {
-    /// The directory, unless it has begun to close.
+    /// Takes the directory back into use, unless its last user has already dropped it.
     pub(super) fn reuse(&self) -> Option<OpenDirectory> {
         let (store, fs) = (self.store.upgrade()?, self.fs.clone());
         Some(OpenDirectory { store, fs })
@@ -67,12 +69,13 @@ impl ClosingDirectory {
         self.fs.ptr_eq(&directory.fs)
     }
 
-    /// Starts the wait anew, for one that the table in force has only now let go of.
+    /// Restarts the wait, for a directory that the table in force has only just released.
     pub(super) fn extend_wait(&mut self) {
         self.deadline = Instant::now() + CLOSE_WAIT;
     }
 
-    /// Waits a moment for it to close, if it was retired just now. Returns whether it has.
+    /// Waits until the directory has closed or its deadline has passed. Returns whether it has
+    /// closed.
     pub(super) fn await_closing(&self) -> bool {
         self.closed.wait_until(self.deadline)
     }
@@ -83,7 +86,8 @@ pub(super) fn is_at(fs: &LocalFs, path: &Path) -> bool {
     fs.is_in_place() && fs.path().is_ok_and(|it| it == path)
 }
 
-/// Somebody may have put a symlink in the path since it was checked.
+/// Fails unless `fs` is at `path`. Somebody may have put a symlink in the path since it was
+/// checked.
 pub(super) fn ensure_at(fs: &LocalFs, path: &Path) -> Result<(), BoxError> {
     if !is_at(fs, path) {
         return Err("it changed while it was being opened".into());
@@ -91,8 +95,8 @@ pub(super) fn ensure_at(fs: &LocalFs, path: &Path) -> Result<(), BoxError> {
     Ok(())
 }
 
-/// Opening writes to the state directory. Of two clones, the first to do so keeps its fsid, so
-/// each gets time to finish before the next begins.
+/// Opening a directory writes to the state directory. Of two clones of a disk, the first to do so
+/// keeps its fsid, so each gets time to finish before the next begins.
 pub(super) const OPEN_HANDOVER_AFTER: Duration = Duration::from_secs(1);
 pub(super) const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 const CLOSE_WAIT: Duration = Duration::from_secs(2);

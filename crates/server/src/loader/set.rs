@@ -1,4 +1,4 @@
-//! Serves the exports that a program gives.
+//! Serves a set of [`Export`]s that the embedding program provides.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -11,7 +11,8 @@ use crate::policy::Advice;
 use crate::{Export, StartError};
 
 pub(crate) struct SetLoader {
-    /// Each export comes before its store, so that it is the store that closes the file system.
+    /// Each tuple drops its export first, so that the back end instance is the last owner of the
+    /// file system, and closes it on another thread.
     served: HashMap<PathBuf, (Export, Arc<Store>)>,
     pub(crate) installer: TableInstaller,
 }
@@ -22,7 +23,7 @@ impl SetLoader {
         Self { served, installer }
     }
 
-    /// Puts `exports` in force, or else changes nothing.
+    /// Puts `exports` in force. If this fails, nothing changes.
     pub(crate) fn load(
         &mut self,
         exports: Vec<Export>,
@@ -44,6 +45,7 @@ impl SetLoader {
         Ok(())
     }
 
+    /// Reuses the back end of the same export if its settings are unchanged, or else opens one.
     fn store_for(&self, export: &Export) -> Result<Arc<Store>, StartError> {
         let same_path = self.served.get(export.path());
         let earlier = same_path.filter(|(earlier, _)| export.is_same_export_as(earlier));

@@ -1,7 +1,7 @@
-//! Which hosts a rule names.
+//! Matches a host against the clients of a rule.
 //!
-//! Whoever owns an address chooses what it resolves to, so a name counts only once it has been
-//! found to lead back to the address.
+//! The owner of an address controls its reverse DNS record. So a host name counts only if a forward
+//! lookup of it gives the address back.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -11,10 +11,11 @@ use ipnet::IpNet;
 use super::resolver::{LookupFailed, Resolver};
 use super::{Exclusion, Rule, wildcard};
 
-/// The hosts that an [`Export`](crate::Export) is for. An address or a network converts into this.
+/// The hosts that an [`Export`](crate::Export) is for. An [`IpAddr`] or an [`IpNet`] converts into
+/// this type.
 ///
-/// AUTH_SYS takes a caller's word, so any user of these hosts can claim any user ID. Only
-/// [`Self::OwnUsers`] tells a host's users apart.
+/// AUTH_SYS believes whatever a caller claims, so any user of these hosts can claim any user ID.
+/// Only [`Self::OwnUsers`] tells a host's users apart.
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Clients {
@@ -22,8 +23,8 @@ pub enum Clients {
     Host(Vec<IpAddr>),
     /// The hosts of a network.
     Network(IpNet),
-    /// The hosts whose name matches a pattern, such as `node[0-3].*.example`, and leads back to
-    /// their address.
+    /// The hosts whose name matches a pattern, such as `node[0-3].*.example`. The name must also
+    /// resolve to the host's address.
     Wildcard(String),
     /// The hosts of a netgroup, which is named without `@`.
     Netgroup(String),
@@ -46,7 +47,7 @@ impl From<IpNet> for Clients {
 }
 
 impl Clients {
-    /// What `showmount -e` calls them.
+    /// The name that `showmount -e` shows for these clients.
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Host(addresses) => {
@@ -60,7 +61,7 @@ impl Clients {
         }
     }
 
-    /// Their place in the order in which exports(5) tries clients.
+    /// The position of this kind of client in the order of matching that exports(5) defines.
     pub(crate) fn rank(&self) -> u8 {
         match self {
             Self::Host(_) => 0,
@@ -71,7 +72,7 @@ impl Clients {
         }
     }
 
-    /// Whether all of `other` are among these, as far as that shows without a lookup.
+    /// Whether these clients include all of `other`, as far as can be told without a lookup.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Anyone, _) => true,
@@ -84,21 +85,25 @@ impl Clients {
     }
 }
 
-/// A peer being matched. Nothing is looked up before a rule needs it, nor twice. That may wait.
+/// Matches one peer against rules. Its methods may block on a name service. Each lookup is made
+/// only when a rule needs it, and at most once.
 pub(crate) struct HostMatcher<'a> {
     address: IpAddr,
     resolver: &'a dyn Resolver,
     is_own_user: &'a dyn Fn() -> bool,
+    /// The result of the reverse lookup, once it has been made.
     names: Option<Result<Vec<String>, LookupFailed>>,
+    /// For each name that was tried, whether it resolves to the host's address.
     confirmed: HashMap<String, MatchResult>,
+    /// For each netgroup that was tried, whether the host is in it.
     memberships: HashMap<String, MatchResult>,
     has_failed_lookup: bool,
 }
 
 type MatchResult = Result<bool, LookupFailed>;
 
-/// The position of the rule that names a host. If a failed lookup leaves it without one, the
-/// positions of the rules that could not be decided.
+/// The position of the rule that matches a host, if any. `Err` means that failed lookups leave the
+/// host without a rule, and holds the positions of the rules that could not be decided.
 pub(crate) type Choice = Result<Option<usize>, Vec<usize>>;
 
 impl<'a> HostMatcher<'a> {
@@ -118,10 +123,10 @@ impl<'a> HostMatcher<'a> {
         }
     }
 
-    /// Finds the first of `rules` that names this host.
+    /// Finds the first of `rules` that matches this host.
     ///
-    /// A lookup that fails must not win a host more than it would have had. So a rule that comes
-    /// after one that could not be decided counts only if it allows no more.
+    /// A failed lookup must not give a host more access than it would have had. So a rule that
+    /// follows an undecided one counts only if it allows no more than that one.
     pub(crate) fn match_rules(&mut self, rules: &[Rule]) -> Choice {
         let mut undecided: Vec<usize> = Vec::new();
         for (position, rule) in rules.iter().enumerate() {
@@ -139,7 +144,8 @@ impl<'a> HostMatcher<'a> {
         undecided.is_empty().then_some(None).ok_or(undecided)
     }
 
-    /// Whether the first client that names this host is left out, or could be.
+    /// Whether `exclusion` applies to this host: the first of its clients that matches is left out,
+    /// or a failed lookup means that it could be.
     pub(crate) fn is_excluded(&mut self, exclusion: &Exclusion) -> bool {
         for (clients, is_served) in &exclusion.clients {
             match self.matches(clients) {
@@ -156,7 +162,7 @@ impl<'a> HostMatcher<'a> {
         false
     }
 
-    /// Whether any choice so far rests on a name service, whose answers may change.
+    /// Whether any match so far depends on a name service, whose answers may change.
     pub(crate) fn was_looked_up(&self) -> bool {
         self.names.is_some() || !self.memberships.is_empty()
     }
@@ -186,7 +192,8 @@ impl<'a> HostMatcher<'a> {
         }
     }
 
-    /// A member is an address, a name, or a name without its domain.
+    /// Whether this host is in the netgroup, by its address, its name, or its name without the
+    /// domain.
     fn is_member(&mut self, group: &str) -> MatchResult {
         let members = self.resolver.netgroup(group)?;
         if members.iter().any(|it| it.parse() == Ok(self.address)) {
@@ -204,7 +211,7 @@ impl<'a> HostMatcher<'a> {
         self.names.get_or_insert_with(look_up).clone()
     }
 
-    /// Whether one of `names` leads to this host's address.
+    /// Whether any of `names` resolves to this host's address.
     fn confirms_any(&mut self, names: impl Iterator<Item = String>) -> MatchResult {
         let mut result = Ok(false);
         for name in names {

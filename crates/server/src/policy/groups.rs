@@ -1,4 +1,5 @@
-//! Callers' groups as this machine knows them, in place of the 16 at most that a call carries.
+//! Looks up callers' groups on this machine, like mountd's `manage-gids`. The list in an AUTH_SYS
+//! credential holds at most 16.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use parking_lot::RwLock;
 
 use super::sys;
 
-/// The groups of the users who called lately.
+/// A cache of the groups of recent callers.
 pub(crate) struct ManagedGroups {
     users: RwLock<HashMap<u32, CachedGroups>>,
     workers: Workers,
@@ -17,14 +18,14 @@ pub(crate) struct ManagedGroups {
 
 #[derive(Default)]
 struct CachedGroups {
-    /// The groups, and until when they hold.
+    /// The groups, and when they expire.
     groups: Option<(Arc<[u32]>, Instant)>,
-    /// Held during a lookup, so that a user's calls share it.
+    /// Held during a lookup, so that concurrent calls of one user share that lookup.
     looking_up: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl ManagedGroups {
-    /// An unknown user has none.
+    /// Returns the groups of `uid`. An unknown user has none.
     pub(crate) async fn of(&self, uid: u32) -> Arc<[u32]> {
         match self.cached(uid) {
             Some(groups) => groups,
@@ -32,6 +33,7 @@ impl ManagedGroups {
         }
     }
 
+    /// Empties the cache, for a reload.
     pub(crate) fn forget(&self) {
         self.users.write().clear();
     }
@@ -58,7 +60,8 @@ impl ManagedGroups {
                     (Arc::default(), RETRY_INTERVAL)
                 }
             };
-            // What was found may be older than a reload that has come meanwhile.
+            // If a reload has emptied the cache meanwhile, the result may be older than that
+            // reload, and is not cached.
             if Arc::ptr_eq(&cached.looking_up, &looking_up) {
                 cached.groups = Some((groups.clone(), Instant::now() + lifetime));
             }
@@ -84,7 +87,7 @@ impl Default for ManagedGroups {
     }
 }
 
-/// The same as mountd's.
+/// How long groups are cached, as in mountd.
 const LIFETIME: Duration = Duration::from_secs(30 * 60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const USERS_MAX: usize = 16 * 1024;

@@ -1,4 +1,4 @@
-//! Who a caller counts as.
+//! Squashing: maps the credential of a call to the user and groups that it acts as.
 
 use flitfs_fs::Caller;
 use flitfs_rpc::{Credential, SysCredential};
@@ -7,11 +7,11 @@ use rustix::process;
 /// Which callers are replaced by the squash user.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Squash {
-    /// Nobody: a client's root is root here.
+    /// No caller, so a client's root is root on the server too.
     None,
     /// Root, and root's group.
     Root,
-    /// Everybody.
+    /// Every caller.
     All,
 }
 
@@ -25,7 +25,7 @@ pub struct User {
 }
 
 impl User {
-    /// The user who owns nothing.
+    /// The user `nobody`, who by convention owns no files.
     pub const NOBODY: Self = Self {
         uid: 65534,
         gid: 65534,
@@ -47,7 +47,7 @@ pub(crate) struct SquashRules {
     pub(super) squash_user: User,
     pub(super) squash_groups: Vec<u32>,
     pub(super) root_keeps_groups: bool,
-    /// Who a caller is that claims no ID.
+    /// The identity of a caller who claims no user ID.
     pub(super) anonymous: User,
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct SquashRules {
 pub(crate) struct Identity<'a> {
     user: User,
     groups: Groups<'a>,
-    /// Whether root squashing made this identity.
+    /// Whether the caller claimed to be root, and root squashing replaced that.
     pub(crate) is_demoted_root: bool,
 }
 
@@ -73,7 +73,7 @@ impl SquashRules {
         anonymous: User::NOBODY,
     };
 
-    /// Whether a caller could become the ID that system calls take to mean "leave as it is".
+    /// Whether these rules could map a caller to [`NO_ID`].
     pub(crate) fn uses_invalid_id(&self) -> bool {
         let users = [self.squash_user, self.anonymous];
         users.iter().any(|it| it.uid == NO_ID || it.gid == NO_ID)
@@ -88,8 +88,8 @@ impl SquashRules {
         self.squash_user
     }
 
-    /// Whether every caller whom `other` squashes is squashed here, to the same user or to nobody,
-    /// and with no further groups.
+    /// Whether these rules are at least as strict as `other`. Every caller that `other` squashes
+    /// must be squashed here too, to the same user or to `nobody`, and without additional groups.
     pub(super) fn is_within(&self, other: &Self) -> bool {
         let is_no_more = |own, limit| own == limit || own == User::NOBODY;
         let mut groups = self.squash_groups.iter();
@@ -105,7 +105,8 @@ impl SquashRules {
         }
     }
 
-    /// `groups`, if given, takes the place of those that the caller claims.
+    /// Applies the rules to `credential`. If `groups` is given, it replaces the groups that the
+    /// caller claims.
     pub(crate) fn identify<'a>(
         &'a self,
         credential: &'a Credential,
@@ -132,6 +133,7 @@ impl SquashRules {
         }
     }
 
+    /// Keeps the IDs that the caller claims, except for root's under root squashing, and [`NO_ID`].
     fn map_claimed_ids<'a>(&self, claim: &SysCredential, groups: &'a [u32]) -> Identity<'a> {
         let group = |gid| match gid {
             0 if self.squash == Squash::Root => self.squash_user.gid,
@@ -169,5 +171,6 @@ impl Identity<'_> {
     }
 }
 
-/// To `setfsuid` and `chown` this means "leave as it is", which for a root server would be root.
+/// The ID -1. To `setfsuid` and `chown` it means "no change", so on a server that runs as root, a
+/// caller with this ID would act as root.
 pub(crate) const NO_ID: u32 = u32::MAX;

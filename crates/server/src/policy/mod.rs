@@ -1,6 +1,7 @@
-//! Whom an export is for, and on what terms.
+//! Who may use an export, and with which options.
 //!
-//! An export has [`Rule`]s, and a host gets the [`Options`] of the first that names it.
+//! An export has a list of [`Rule`]s. A host gets the [`Options`] of the first rule that matches
+//! it.
 
 mod advice;
 mod clients;
@@ -22,25 +23,27 @@ pub use self::identity::{Squash, User};
 pub use self::options::Options;
 pub(crate) use self::resolver::{DryRunResolver, Resolver, SystemResolver};
 
-/// One client of an export.
+/// A set of clients, and the options that an export gives them.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) struct Rule {
-    /// As it was written, for `showmount -e`.
+    /// The clients as they were written, for `showmount -e`.
     pub(crate) name: String,
     pub(crate) clients: Clients,
     pub(crate) options: Options,
 }
 
-/// A directory of an exports file that is left out, for some or all of its clients.
+/// A directory of an exports file that is left out for some or all of its clients. Those clients
+/// must not reach it through a wider rule or an outer export either.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) struct Exclusion {
-    /// Without symlinks. It need not exist.
+    /// The directory's path, with symlinks resolved. It need not exist.
     pub(crate) path: PathBuf,
-    /// In the order of matching, each with whether it is served.
+    /// The directory's clients in the order of matching, each with whether it is served.
     pub(crate) clients: Vec<(Clients, bool)>,
-    /// Whether it was to be the root of NFSv4.
+    /// Whether the directory was meant to be the root of NFSv4 (`fsid=0`).
     pub(crate) is_root: bool,
-    /// Whether its file system has yet to answer, so that handles of it are not known to be stale.
+    /// Whether the directory's file system has not answered yet. Until it does, an unknown handle
+    /// could belong to it, and so must not be called stale.
     pub(crate) is_awaited: bool,
 }
 

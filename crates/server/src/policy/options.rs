@@ -1,11 +1,12 @@
-//! The terms on which a client has an export.
+//! The options that an export gives to a client.
 
 use super::{Advice, Squash, SquashRules, User};
 
-/// What a client of an [`Export`](crate::Export) may do, and who its callers count as.
+/// What a client of an [`Export`](crate::Export) may do, and how its users are mapped.
 ///
-/// The defaults are read-only and synchronous, with root squashed to `nobody`, AUTH_SYS needed, and
-/// the mounts inside the export hidden. Each method names its option in exports(5), if it has one.
+/// By default the export is read-only and synchronous, root is squashed to `nobody`, AUTH_SYS is
+/// required, and mounts inside the export are hidden. Each method names its option in exports(5),
+/// if it has one.
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[must_use]
 pub struct Options {
@@ -24,7 +25,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// The defaults.
+    /// Returns the default options.
     pub fn new() -> Self {
         Self {
             writable: false,
@@ -54,8 +55,8 @@ impl Options {
         self
     }
 
-    /// Demands a source port below 1024 (`secure`). RDMA has no such ports, so it is refused unless
-    /// the server [trusts it](crate::Builder::trust_rdma).
+    /// Requires a source port below 1024 (`secure`). RDMA has no such ports, so it is refused
+    /// unless the server [trusts it](crate::Builder::trust_rdma).
     pub fn secure(mut self, secure: bool) -> Self {
         self.secure = secure;
         self
@@ -67,7 +68,7 @@ impl Options {
         self
     }
 
-    /// Lets NFSv3 step into this export from the one that it is mounted in (`nohide`).
+    /// Lets NFSv3 clients cross into this export from the export that it is mounted in (`nohide`).
     pub fn nohide(mut self, nohide: bool) -> Self {
         self.nohide = nohide;
         self
@@ -87,7 +88,7 @@ impl Options {
         self
     }
 
-    /// Says whether calls need AUTH_SYS (`sec=sys`). If not, one without credentials counts as the
+    /// Sets whether calls need AUTH_SYS (`sec=sys`). If not, a call without credentials acts as the
     /// [anonymous user](Self::anonymous).
     pub fn needs_credentials(mut self, needs: bool) -> Self {
         self.needs_credentials = needs;
@@ -125,13 +126,13 @@ impl Options {
         self
     }
 
-    /// Sets who a caller is that claims no ID, by default `nobody`.
+    /// Sets the identity of a caller who claims no user ID, by default `nobody`.
     pub fn anonymous(mut self, user: User) -> Self {
         self.identities.anonymous = user;
         self
     }
 
-    /// Whether these allow nothing that `other` forbids.
+    /// Whether these options allow nothing that `other` forbids.
     pub(crate) fn is_within(&self, other: &Self) -> bool {
         self.writable <= other.writable
             && self.secure >= other.secure

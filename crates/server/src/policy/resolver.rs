@@ -5,11 +5,12 @@ use std::net::{IpAddr, ToSocketAddrs};
 
 use super::sys;
 
-/// Every method may wait for the network.
+/// Looks up hosts and netgroups. Every method may block on the network.
 pub(crate) trait Resolver {
+    /// The addresses of the host `name`.
     fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, LookupFailed>;
 
-    /// What `address` claims to be called, aliases included.
+    /// The names and aliases of `address`. They come from a reverse lookup, so they may be forged.
     fn names(&self, address: IpAddr) -> Result<Vec<String>, LookupFailed>;
 
     /// The hosts of a netgroup.
@@ -20,7 +21,7 @@ pub(crate) trait Resolver {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct LookupFailed;
 
-/// Whatever `/etc/nsswitch.conf` names.
+/// Uses the name services that `/etc/nsswitch.conf` configures.
 pub(crate) struct SystemResolver;
 
 impl Resolver for SystemResolver {
@@ -38,7 +39,8 @@ impl Resolver for SystemResolver {
     }
 }
 
-/// Looks nothing up, and notes whether it was asked to.
+/// Fails every lookup at once, and records that it was asked. This finds out, without blocking,
+/// whether a decision needs a name service.
 #[derive(Default)]
 pub(crate) struct DryRunResolver(Cell<bool>);
 

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::ptr::null_mut;
 
-/// The name and the aliases of `address`; none if it is known to have none.
+/// The name and the aliases of `address`. The list is empty if it is known to have no name.
 pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
     let (family, octets) = match address {
         IpAddr::V4(ip) => (libc::AF_INET, ip.octets().to_vec()),
@@ -44,7 +44,7 @@ pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
     Some(names)
 }
 
-/// The hosts that a netgroup names. An empty host part names none (exports(5)).
+/// The hosts in a netgroup. A member with an empty host part is ignored, as exports(5) says.
 #[cfg(target_env = "gnu")]
 pub(super) fn netgroup_hosts(group: &str) -> Option<Vec<String>> {
     use std::sync::{Mutex, PoisonError};
@@ -81,7 +81,7 @@ pub(super) fn netgroup_hosts(_: &str) -> Option<Vec<String>> {
     None
 }
 
-/// Every group of a user; none if there is no such user.
+/// All groups of a user. The list is empty if there is no such user.
 pub(super) fn groups_of(uid: u32) -> Option<Vec<u32>> {
     let mut buffer: Vec<c_char> = vec![0; BUFFER_BYTES];
     let (mut entry, mut found) = (MaybeUninit::<libc::passwd>::uninit(), null_mut());
@@ -100,11 +100,13 @@ pub(super) fn groups_of(uid: u32) -> Option<Vec<u32>> {
     Some(groups)
 }
 
+/// Copies a C string, or returns `None` for a null pointer.
+///
 /// # Safety
 ///
 /// `string` is null or ends with a NUL.
 unsafe fn copy_string(string: *const c_char) -> Option<String> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `string` is not null, so the caller guarantees that it ends with a NUL.
     (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into())
 }
 

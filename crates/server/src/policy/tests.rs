@@ -11,9 +11,9 @@ pub(crate) struct FakeResolver {
     lookups: Cell<usize>,
 }
 
-/// Claims to be `node1.resolver.example`.
+/// This host's reverse record claims that it is `node1.lab.example`.
 const FORGES_NAME: u8 = 66;
-/// Its name cannot be looked up just now.
+/// This host's reverse lookup fails.
 pub(crate) const TIMES_OUT: u8 = 77;
 const NAMELESS: u8 = 88;
 

@@ -3,7 +3,8 @@
 pub(super) fn matches(pattern: &str, name: &str) -> bool {
     let (pattern, name) = (pattern.to_ascii_lowercase(), name.to_ascii_lowercase());
     let (mut pattern, mut name) = (pattern.as_bytes(), name.as_bytes());
-    // Only the latest star ever needs to take more, so the time is at most quadratic.
+    // On a mismatch, only the latest `*` needs to consume one more byte, so the time is at most
+    // quadratic. This holds the pattern after that `*`, and the part of the name to retry.
     let mut star: Option<(&[u8], &[u8])> = None;
     while let [first, rest @ ..] = name {
         if let [b'*', after @ ..] = pattern {
@@ -20,7 +21,7 @@ pub(super) fn matches(pattern: &str, name: &str) -> bool {
     pattern.iter().all(|&byte| byte == b'*')
 }
 
-/// The rest of `pattern`, if its first item matches `byte`.
+/// If the first item of `pattern` matches `byte`, returns the rest of the pattern.
 fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
     let (&first, rest) = pattern.split_first()?;
     if first != b'[' {

@@ -1,4 +1,5 @@
-//! Tells clients the server's port through rpcbind (RFC 1833): the machine's own, or a stand-in.
+//! Tells clients the server's port through rpcbind (RFC 1833). The server registers with the
+//! machine's rpcbind, or else answers on port 111 itself.
 
 mod registration;
 mod responder;
@@ -13,7 +14,7 @@ use self::registration::Registration;
 use self::responder::BuiltinRpcbind;
 use crate::Server;
 
-/// Lets `showmount` and NFSv3 mounts find a server without being told its port, until it is dropped.
+/// While this exists, `showmount` and NFSv3 mounts can find the server without being told its port.
 #[must_use = "the server is withdrawn when this is dropped"]
 pub struct Announcement(Mechanism);
 
@@ -31,15 +32,15 @@ pub enum AnnounceError {
     Taken {
         /// NFS or MOUNT.
         program: u32,
-        /// Its version.
+        /// The version of the program.
         version: u32,
-        /// Where that server is.
+        /// The port of the other server.
         port: u16,
     },
-    /// rpcbind is running, and did not do as asked.
+    /// rpcbind is running, but the registration failed.
     #[error("cannot register with rpcbind")]
     Rpcbind(#[source] io::Error),
-    /// There is no rpcbind, and its port cannot be had.
+    /// No rpcbind is running, and port 111 cannot be bound.
     #[error("no rpcbind is running, and {addr} cannot be bound")]
     Port {
         /// The address.
@@ -47,14 +48,14 @@ pub enum AnnounceError {
         /// The cause.
         source: io::Error,
     },
-    /// The system had no thread or descriptor to give.
+    /// The system could not provide a thread or a descriptor.
     #[error("cannot look for rpcbind")]
     System(#[from] io::Error),
 }
 
 impl Server {
-    /// Registers with the rpcbind of this machine. If none is running, answers on port 111 of the
-    /// server's addresses, which takes privilege. Another server's registration is never replaced.
+    /// Registers with this machine's rpcbind. If none is running, the server answers on port 111 of
+    /// its own addresses, which needs privilege. Another server's registration is never replaced.
     pub fn announce(&self) -> Result<Announcement, AnnounceError> {
         let entries = ProgramEntry::all(self.addresses(), self.ports().tcp, self.serves_tcp);
         let owns_port_everywhere = self.addresses().iter().any(IpAddr::is_unspecified);
@@ -76,7 +77,7 @@ impl Announcement {
     }
 }
 
-/// A version of a program, on TCP over one version of IP.
+/// One registration: a version of a program, on TCP over either IPv4 or IPv6.
 #[derive(Clone)]
 struct ProgramEntry {
     program: u32,

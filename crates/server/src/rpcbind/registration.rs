@@ -1,4 +1,4 @@
-//! Registers with a running rpcbind, which takes that only on its Unix socket.
+//! Registers with a running rpcbind, which accepts registrations only on its Unix socket.
 
 use std::net::Ipv4Addr;
 use std::path::Path;
@@ -18,10 +18,11 @@ use super::{AnnounceError, ProgramEntry};
 pub(super) struct Registration(Vec<ProgramEntry>);
 
 impl Registration {
-    /// Returns `None` if no rpcbind is running.
+    /// Registers `entries`. Returns `None` if no rpcbind is running.
     ///
-    /// An entry for our own port is left from a server that was killed, or is that of one on another
-    /// address. It becomes ours to withdraw only if we `owns_port_everywhere`.
+    /// rpcbind may already have an entry for our port. It is either left from a server that was
+    /// killed, or belongs to a server on another address. With `owns_port_everywhere` there can be
+    /// no such other server, so only then do we withdraw that entry when we stop.
     pub(super) fn new(
         entries: &[ProgramEntry],
         owns_port_everywhere: bool,
@@ -68,7 +69,7 @@ impl Registration {
         Ok(())
     }
 
-    /// Leaves what another server has put in our place meanwhile.
+    /// Withdraws our entries, except those that another server has replaced meanwhile.
     async fn withdraw(&self, rpcbind: &Client) -> io::Result<()> {
         let dump = call(rpcbind, &Dump).await?;
         let present = mappings(&dump)?;
@@ -100,7 +101,7 @@ impl Drop for Registration {
     }
 }
 
-/// Runs `work` on a thread of its own, since the caller's may be inside a runtime already.
+/// Runs `work` on a thread of its own, because the calling thread may already be in a runtime.
 fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> io::Result<T> {
     let run = || {
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -116,7 +117,8 @@ fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> io::Result<T> {
     })
 }
 
-/// Reaches the rpcbind of this network namespace. The socket alone could be another one's.
+/// Connects to the rpcbind of this network namespace. The Unix socket could belong to the rpcbind
+/// of another namespace, so this first checks that port 111 is open here.
 async fn connect() -> Option<Client> {
     let probe = TcpStream::connect((Ipv4Addr::LOCALHOST, rpcbind::PORT));
     tokio::time::timeout(TIMEOUT, probe).await.ok()?.ok()?;

@@ -1,7 +1,7 @@
 //! Answers in place of rpcbind, for this server's programs alone.
 //!
-//! Anybody may call. So connections are few and brief, and over UDP no reply is longer than its
-//! call, which makes the port useless for amplifying traffic.
+//! Anybody may call, so connections are limited in number and in lifetime. Over UDP no reply is
+//! longer than its call, which makes the port useless for amplifying traffic.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroUsize;
@@ -21,7 +21,7 @@ use super::{AnnounceError, ProgramEntry, netid};
 /// Keeps port 111 served until it is dropped.
 pub(super) struct BuiltinRpcbind {
     listeners: Vec<Listener>,
-    /// Dropping it ends the open connections.
+    /// Dropping this sender ends the open connections.
     _serving: watch::Sender<()>,
 }
 
@@ -69,7 +69,7 @@ struct RpcbindService {
 }
 
 impl Service for RpcbindService {
-    /// The address that a call over TCP came to.
+    /// The local address of a TCP connection. `None` for UDP.
     type Session = Option<IpAddr>;
     type Handler = ();
 
@@ -124,7 +124,8 @@ fn answer(
     mut arguments: Decoder,
     local: Option<IpAddr>,
 ) -> Result<Message, Refusal> {
-    // Like rpcbind, this gives any version's port, so that the program can say which it has.
+    // Like rpcbind, ignore the version that is asked for, so that the program itself can tell the
+    // client which versions it has.
     let port = |program, netid| {
         let is_it = |it: &&ProgramEntry| it.program == program && it.netid == netid;
         entries.iter().find(is_it).map(|it| it.port)

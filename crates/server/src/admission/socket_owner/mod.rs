@@ -1,15 +1,16 @@
 //! Asks the kernel which local user is at the other end of a connection.
 //!
-//! Only the sockets of this network namespace are seen. Each doubt about them counts against the
-//! peer:
+//! Only the sockets of this network namespace are visible. Every doubt counts against the peer:
 //!
-//! - A socket that was closed lingers with user 0 and inode 0, and proves nothing.
-//! - A UDP socket need be neither connected nor bound to one address, and several can share a port,
-//!   so the answer is everyone who could have sent the datagram.
-//! - A sender can give any local address as its own, and close before it is looked for. Only the
-//!   socket that gets the answers is sure to be the peer's, so that one is judged too.
-//! - An IPv6 wildcard socket may or may not carry IPv4. It is a suspect, but no proof.
-//! - In a user namespace, everyone from outside it appears as the overflow user.
+//! - A closed socket lingers with user 0 and inode 0, so it is ignored.
+//! - A UDP socket need not be connected or bound to one address, and several can share a port. So
+//!   the answer lists every user who could have sent the datagram.
+//! - A sender can use any local address as its source, and close its socket before we look. Only
+//!   the socket that receives our answers is sure to be the peer's, so its owner is checked too.
+//! - An IPv6 wildcard socket may or may not carry IPv4. Its owner counts as a possible sender of an
+//!   IPv4 datagram, but an IPv4 socket must be found as well.
+//! - Inside a user namespace, all users from outside it appear as the overflow user, so that ID
+//!   identifies nobody.
 
 mod proc_net;
 mod sock_diag;
@@ -19,7 +20,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use flitfs_rpc::server::Origin;
 
-/// Whether `peer` is on this machine: the route to it then starts at its own address.
+/// Whether `peer` is on this machine. If so, the route to it has the peer's own address as its
+/// source.
 pub(super) fn is_local(mut peer: SocketAddr) -> bool {
     let wildcard: IpAddr = match peer {
         SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
@@ -74,6 +76,8 @@ enum Protocol {
     Udp,
 }
 
+/// The owners of those `sockets` that could be `peer`. `None` unless one of them has the peer's
+/// address family.
 fn owners(
     sockets: &[SocketInfo],
     protocol: Protocol,
@@ -112,12 +116,13 @@ impl SocketInfo {
     }
 }
 
-/// Drops what a [`SocketInfo`] does not have: IPv4 mapping, scope and flow label.
+/// Removes what a [`SocketInfo`] does not have: the IPv4 mapping, the scope and the flow label.
 fn canonical(addr: SocketAddr) -> SocketAddr {
     SocketAddr::new(addr.ip().to_canonical(), addr.port())
 }
 
-/// The ID that stands for the users whom this user namespace cannot name, if there are any.
+/// The ID that the kernel shows for users whom this user namespace does not map. `None` if it maps
+/// every user.
 fn overflow_uid() -> Option<u32> {
     // Only a kernel without user namespaces has no map.
     let map = fs::read_to_string("/proc/self/uid_map").ok()?;

@@ -1,14 +1,15 @@
 //! Reads the tables in `/proc/net`, which list every socket of this network namespace.
 //!
-//! That takes time in proportion to their number. It is for a kernel that cannot load its `sock_diag`
-//! modules, and for a sandbox that forbids netlink.
+//! This takes time in proportion to the number of sockets. It is the fallback for a kernel that
+//! cannot load its `sock_diag` modules, and for a sandbox that forbids netlink.
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use super::{Protocol, SocketInfo};
 
-/// A table is not read in one step, and can skip a row while other sockets come and go.
+/// How often to read the tables before giving up. A read is not atomic, and can skip a row while
+/// other sockets come and go.
 pub(super) const READS_MAX: usize = 3;
 
 pub(super) fn sockets(protocol: Protocol) -> Vec<SocketInfo> {
@@ -30,7 +31,8 @@ fn parse(row: &str) -> Option<SocketInfo> {
     })
 }
 
-/// Reads `ADDRESS:PORT` in hexadecimal, where the address is printed as words of this machine.
+/// Parses `ADDRESS:PORT` in hexadecimal. The kernel prints the address as 32-bit words in native
+/// byte order.
 fn parse_address(text: &str) -> Option<SocketAddr> {
     let (words, port) = text.split_once(':')?;
     let word = |index: usize| {

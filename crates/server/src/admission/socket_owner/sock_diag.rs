@@ -8,7 +8,8 @@ use socket2::{Domain, Type};
 
 use super::{Protocol, SocketInfo};
 
-/// At least the sockets that could be `peer`. An error means that the kernel cannot be asked.
+/// Returns the sockets that could be `peer`, and perhaps others. An error means that the kernel
+/// cannot be asked.
 pub(super) fn sockets(
     protocol: Protocol,
     local: SocketAddr,
@@ -31,7 +32,8 @@ pub(super) fn sockets(
         is_dump: false,
     };
     match protocol {
-        // This finds nothing if the socket is tied to a device, and also if there is no module.
+        // Try an exact lookup first. It finds nothing if the socket is bound to a device, or if the
+        // kernel module is missing, and then a dump follows.
         Protocol::Tcp => match query.ask(&netlink) {
             Ok(found) if found.iter().any(|it| it.remote == local) => return Ok(found),
             _ => {}
@@ -52,7 +54,8 @@ struct Query {
     family: i32,
     bound: SocketAddr,
     remote: SocketAddr,
-    /// A dump is filtered by the ports that are not 0. Otherwise one socket is looked up by all four.
+    /// Whether to list all sockets that match the non-zero ports. Otherwise one socket is looked up
+    /// by both addresses and both ports.
     is_dump: bool,
 }
 
@@ -81,7 +84,7 @@ impl Query {
         }
     }
 
-    /// An `nlmsghdr` and an `inet_diag_req_v2`.
+    /// Encodes the query as an `nlmsghdr` and an `inet_diag_req_v2`.
     fn encode(self) -> Vec<u8> {
         let flags = libc::NLM_F_REQUEST | if self.is_dump { libc::NLM_F_DUMP } else { 0 };
         let protocol = match self.protocol {
@@ -147,5 +150,5 @@ const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const STATES: u32 = 0xffe;
 const HEADER_BYTES: usize = 16;
 const REQUEST_BYTES: usize = HEADER_BYTES + 56;
-/// The kernel makes no datagram of a dump longer.
+/// The longest datagram that the kernel sends in a dump.
 const DATAGRAM_BYTES_MAX: usize = 32 * 1024;
