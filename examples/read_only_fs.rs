@@ -34,12 +34,14 @@ impl FileSystem for Table {
     async fn lookup(&self, cx: &Cx<'_>, _: &u64, name: Name<'_>) -> Result<Entry> {
         let index = FILES.iter().position(|file| Name::new(file.0) == Ok(name));
         let node = FIRST + index.ok_or(Error::NotFound)? as u64;
-        let (id, attributes) = (node.into(), self.attributes(cx, &node).await?);
+        let id = node.into();
+        let attributes = self.attributes(cx, &node).await?;
         Ok(Entry { id, attributes })
     }
 
     async fn parent(&self, cx: &Cx<'_>, _: &u64) -> Result<Entry> {
-        let (id, attributes) = (ROOT.into(), self.attributes(cx, &ROOT).await?);
+        let id = ROOT.into();
+        let attributes = self.attributes(cx, &ROOT).await?;
         Ok(Entry { id, attributes })
     }
 

@@ -53,7 +53,8 @@ impl Bucket {
 
     /// Describes `node`, and remembers what its id stands for.
     fn entry(&self, node: &Node) -> Entry {
-        let (id, attributes) = (node.id(), node.attributes());
+        let id = node.id();
+        let attributes = node.attributes();
         let path = || (attributes.file_type, node.path().clone());
         self.paths.lock().entry(id).or_insert_with(path);
         Entry { id, attributes }
@@ -219,19 +220,23 @@ impl Node {
     fn attributes(&self) -> Attributes {
         let mut attributes = Attributes::new(FileType::Directory, self.hash().h1, 0o555);
         if let Self::File(object) = self {
-            (attributes.file_type, attributes.mode) = (FileType::Regular, 0o444);
-            (attributes.size, attributes.used) = (object.size, object.size);
+            attributes.file_type = FileType::Regular;
+            attributes.mode = 0o444;
+            attributes.size = object.size;
+            attributes.used = object.size;
             attributes.mtime.seconds = object.last_modified.timestamp();
             attributes.mtime.nanoseconds = object.last_modified.timestamp_subsec_nanos();
             attributes.change = object.e_tag.as_deref().map(hash);
         } else {
             // A bucket does not tell when a prefix changes. An mtime that advances regularly makes
             // clients list the directory again.
-            let (now, step) = (Timestamp::now().seconds, DIRECTORY_LIFETIME.as_secs());
+            let now = Timestamp::now().seconds;
+            let step = DIRECTORY_LIFETIME.as_secs();
             attributes.mtime.seconds = now - now % step.cast_signed();
             attributes.change = Some(attributes.mtime.seconds.cast_unsigned());
         }
-        (attributes.atime, attributes.ctime) = (attributes.mtime, attributes.mtime);
+        attributes.atime = attributes.mtime;
+        attributes.ctime = attributes.mtime;
         attributes
     }
 }

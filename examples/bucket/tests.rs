@@ -19,10 +19,8 @@ use crate::file_system::Bucket;
 
 #[tokio::test]
 async fn a_bucket_reads_like_a_directory_with_the_same_files() {
-    let (store, [dir, state]) = (
-        InMemory::new(),
-        [(); 2].map(|()| tempfile::tempdir().unwrap()),
-    );
+    let store = InMemory::new();
+    let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let mut rng = fastrand::Rng::with_seed(1);
     let few = [
         ("empty", 0),
@@ -34,7 +32,8 @@ async fn a_bucket_reads_like_a_directory_with_the_same_files() {
     let many = (0..1000).map(|number| (format!("many/{number:0100}"), number % 3));
     let files = Vec::from_iter(many.chain(few.map(|(key, len)| (key.to_owned(), len))));
     for (key, len) in &files {
-        let (mut contents, path) = (vec![0; *len], dir.path().join(key));
+        let mut contents = vec![0; *len];
+        let path = dir.path().join(key);
         rng.fill(&mut contents);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(path, &contents).unwrap();
@@ -81,10 +80,8 @@ async fn ids_outlive_a_restart_but_not_their_objects() {
     put(&store, "dir/inner/file", "data").await;
     let first = Bucket::new(store.clone());
     for path in ["dir", "dir/inner", "dir/inner/file"] {
-        let (entry, restarted) = (
-            find(&first, path).await.unwrap(),
-            Bucket::new(store.clone()),
-        );
+        let entry = find(&first, path).await.unwrap();
+        let restarted = Bucket::new(store.clone());
         let (_, attributes) = restarted.resolve(&CX, &entry.id).await.unwrap();
         assert_eq!(attributes.fileid, entry.attributes.fileid);
     }
@@ -122,10 +119,12 @@ async fn a_listing_has_each_name_once_and_agrees_with_lookups_while_the_bucket_g
     for key in ["both", "both/below", "one", "two", "three"] {
         put(&store, key, key).await;
     }
-    let (mut after, mut names) = (Cookie::START, Vec::new());
+    let mut after = Cookie::START;
+    let mut names = Vec::new();
     for round in 0.. {
         put(&store, &format!("new-{}", round % 8), "").await;
-        let (bucket, mut listing) = (Bucket::new(store.clone()), Listing::new(0, 1, true));
+        let bucket = Bucket::new(store.clone());
+        let mut listing = Listing::new(0, 1, true);
         let (root, _) = bucket.resolve(&CX, &bucket.root()).await.unwrap();
         bucket
             .read_dir(&CX, &root, after, &mut listing)
@@ -145,7 +144,8 @@ async fn a_listing_has_each_name_once_and_agrees_with_lookups_while_the_bucket_g
 }
 
 async fn put(store: &InMemory, key: &str, contents: impl Into<Vec<u8>>) {
-    let (key, contents) = (Path::parse(key).unwrap(), contents.into());
+    let key = Path::parse(key).unwrap();
+    let contents = contents.into();
     store.put(&key, contents.into()).await.unwrap();
 }
 
@@ -167,8 +167,10 @@ fn serve(fs: impl FileSystem) -> Server {
 }
 
 async fn connect(server: &Server, transport: Transport, version: Version) -> Client {
-    let (ports, mut options) = (server.ports(), Options::default());
-    (options.transport, options.nfs_version) = (Some(transport), Some(version));
+    let ports = server.ports();
+    let mut options = Options::default();
+    options.transport = Some(transport);
+    options.nfs_version = Some(version);
     (options.rdma_port, options.udp_port) = ports.rdma.zip(ports.udp).unwrap();
     let url = format!("nfs://127.0.0.1:{}/", ports.tcp).parse().unwrap();
     Client::connect(&url, &options).await.unwrap()
@@ -176,12 +178,14 @@ async fn connect(server: &Server, transport: Transport, version: Version) -> Cli
 
 /// Every path, and its size if it is a file.
 async fn walk(client: &Client) -> BTreeMap<PathBuf, Option<u64>> {
-    let (mut tree, mut dirs) = (BTreeMap::new(), vec![PathBuf::from("/")]);
+    let mut tree = BTreeMap::new();
+    let mut dirs = vec![PathBuf::from("/")];
     while let Some(dir) = dirs.pop() {
         let mut entries = client.read_dir(dir).await.unwrap();
         while let Some(entry) = entries.next().await {
             let entry = entry.unwrap();
-            let (path, metadata) = (entry.path().to_owned(), entry.metadata());
+            let path = entry.path().to_owned();
+            let metadata = entry.metadata();
             dirs.extend(metadata.is_dir().then(|| path.clone()));
             let size = metadata.is_file().then_some(metadata.size);
             assert_eq!(tree.insert(path, size), None);

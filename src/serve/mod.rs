@@ -67,7 +67,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let own_args = args.clone();
     let started = shutdown.start(move || start(&own_args, builder));
     let (_capture, server, served) = runtime.block_on(started)?;
-    let monitor = monitor.map(|it| it.start(&server)).transpose()?;
+    let monitor = monitor.map(|monitor| monitor.start(&server)).transpose()?;
     let announcement = announce(&server, &args)?;
     print_to_stderr(
         &Banner {
@@ -193,8 +193,11 @@ fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started>
 }
 
 fn announce(server: &Server, args: &Args) -> Result<Option<Announcement>> {
-    let error = match args.announces().then(|| server.announce()).transpose() {
-        Ok(announcement) => return Ok(announcement),
+    if !args.announces() {
+        return Ok(None);
+    }
+    let error = match server.announce() {
+        Ok(announcement) => return Ok(Some(announcement)),
         Err(error) => error,
     };
     let advice = match error {

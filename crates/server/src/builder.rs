@@ -75,7 +75,8 @@ impl Builder {
     /// Starts to serve `fs` as `/`. Clients can connect as soon as this returns.
     pub fn start<F: FileSystem>(&self, fs: Arc<F>) -> Result<Server, StartError> {
         self.check()?;
-        let (options, key) = (self.options()?, self.key_or_random()?);
+        let options = self.options()?;
+        let key = self.key_or_random()?;
         let mut loader = SetLoader::new(self.installer(key)?);
         let export = self.export(fs, &options).key(key);
         loader.load(vec![export], Advice::BUILDER)?;
@@ -92,7 +93,8 @@ impl Builder {
         &self,
         exports: impl IntoIterator<Item = Export>,
     ) -> Result<Server, StartError> {
-        let (exports, mut listen) = (Vec::from_iter(exports), self.listen_for_exports()?);
+        let exports = Vec::from_iter(exports);
+        let mut listen = self.listen_for_exports()?;
         let mut rules = exports.iter().flat_map(|export| &export.rules);
         listen.allows_addresses |= rules.any(|rule| rule.clients != Clients::OwnUsers);
         let mut loader = SetLoader::new(self.installer(self.key_or_random()?)?);
@@ -114,8 +116,10 @@ impl Builder {
         + 'static,
     ) -> Result<Server, StartError> {
         self.check()?;
-        let (options, key) = (self.options()?, self.key_or_random()?);
-        let (squash_user, settings) = (options.identities.squash_user(), self.clone());
+        let options = self.options()?;
+        let key = self.key_or_random()?;
+        let squash_user = options.identities.squash_user();
+        let settings = self.clone();
         let export = move |fs| settings.export(fs, &options);
         let mut loader = DirectoryLoader::new(self.installer(key)?, path, export, Box::new(reopen));
         loader.load(fs, key).map_err(|source| StartError::Export {

@@ -145,7 +145,7 @@ impl Export {
 
     fn check(&self) -> Result<(), StartError> {
         let is_name =
-            |it| matches!(it, Component::Normal(name) if Name::new(name.as_bytes()).is_ok());
+            |part| matches!(part, Component::Normal(name) if Name::new(name.as_bytes()).is_ok());
         if !self.path().is_absolute() {
             return Err(self.error("its path is not absolute"));
         } else if !self.path().components().skip(1).all(is_name) {
@@ -153,7 +153,8 @@ impl Export {
         }
         let serving = User::current().uid;
         for Rule { options, .. } in &self.rules {
-            let (identities, squash) = (&options.identities, options.identities.squash_user().uid);
+            let identities = &options.identities;
+            let squash = options.identities.squash_user().uid;
             let creates_as_squash_user = options.writable && identities.squash() == Squash::All;
             if identities.uses_invalid_id() {
                 return Err(self.error("4294967295 is no user or group"));
@@ -168,7 +169,8 @@ impl Export {
         &self,
         cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
     ) -> StartError {
-        let (path, source) = (self.path().to_owned(), cause.into());
+        let path = self.path().to_owned();
+        let source = cause.into();
         StartError::Export { path, source }
     }
 

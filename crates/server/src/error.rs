@@ -38,11 +38,15 @@ pub enum StartError {
     /// with the builder's own access settings, or a running server was given exports of another
     /// kind than it was started with.
     #[error(
-        "who may do what is set by only one of a set of exports, an exports file and the server's settings"
+        "who may do what is set by only one of a set of exports, \
+         an exports file and the server's settings"
     )]
     TwoPolicies,
     /// The memory for buffers would not hold the largest call.
-    #[error("{bytes} bytes of memory for buffers are too few; it takes at least {} MiB", .bytes_min.div_ceil(1 << 20))]
+    #[error(
+        "{bytes} bytes of memory for buffers are too few; it takes at least {} MiB",
+        .bytes_min.div_ceil(1 << 20)
+    )]
     TooLittleMemory {
         /// The configured size.
         bytes: usize,
@@ -75,12 +79,14 @@ pub enum StartError {
     },
     /// Verbs was requested, but no address is allowed, so it could admit no client.
     #[error(
-        "cannot serve verbs: a device does not tell who owns a local peer, so it admits only allowed addresses"
+        "cannot serve verbs: a device does not tell who owns a local peer, \
+         so it admits only allowed addresses"
     )]
     VerbsAllowsNobody,
     /// Software iWARP cannot have its TCP port, because the server's own verbs listener holds it.
     #[error(
-        "cannot serve iwarp in software: RDMA device {device:?} holds TCP port {port}, and speaks iWARP there"
+        "cannot serve iwarp in software: RDMA device {device:?} holds TCP port {port}, \
+         and speaks iWARP there"
     )]
     IwarpOnDevice {
         /// The device's name.
@@ -118,7 +124,8 @@ impl StartError {
 
 impl From<TableError> for StartError {
     fn from(error: TableError) -> Self {
-        let (path, source) = (error.path.clone(), error.into());
+        let path = error.path.clone();
+        let source = error.into();
         Self::Export { path, source }
     }
 }

@@ -69,7 +69,9 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
         tasks: impl IntoIterator<Item = (K, P)>,
     ) -> HashMap<K, T> {
         let (mut late, stuck) = self.late_answers();
-        let (mut found, mut keys, mut queue) = (HashMap::new(), HashSet::new(), VecDeque::new());
+        let mut found = HashMap::new();
+        let mut keys = HashSet::new();
+        let mut queue = VecDeque::new();
         for (key, task) in tasks {
             if let Some(answer) = late.remove(&key) {
                 found.insert(key, answer);
@@ -78,8 +80,10 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
                 queue.push_back((key, task));
             }
         }
-        let (queue, (sender, answers)) = (Arc::new(Mutex::new(queue)), mpsc::channel());
-        let (mut needs_thread, mut handover_after) = (true, self.handover_after);
+        let queue = Arc::new(Mutex::new(queue));
+        let (sender, answers) = mpsc::channel();
+        let mut needs_thread = true;
+        let mut handover_after = self.handover_after;
         while !keys.is_empty() {
             if needs_thread && let Err(error) = spawn_worker(queue.clone(), sender.clone()) {
                 tracing::warn!("cannot start a thread to look at the exports: {error}");
@@ -128,7 +132,8 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
 
     /// Takes the answers that have come late, and says which keys are still stuck.
     fn late_answers(&self) -> (HashMap<K, T>, HashSet<K>) {
-        let (mut late, mut stuck) = (HashMap::new(), self.stuck.lock());
+        let mut late = HashMap::new();
+        let mut stuck = self.stuck.lock();
         stuck.retain_mut(|batch| {
             loop {
                 let (key, answer, made) = match batch.answers.try_recv() {

@@ -53,14 +53,13 @@ pub struct Ports {
 
 impl ListenConfig {
     pub(crate) fn check(&self) -> Result<(), StartError> {
-        let (bytes, bytes_min) = (self.memory, Limits::MEMORY_MIN);
+        let bytes = self.memory;
+        let bytes_min = Limits::MEMORY_MIN;
         if bytes < bytes_min {
             return Err(StartError::TooLittleMemory { bytes, bytes_min });
-        } else if self
-            .transports
-            .iter()
-            .flatten()
-            .any(|&it| it == Transport::Udp)
+        }
+        if let Some(named) = &self.transports
+            && named.contains(&Transport::Udp)
         {
             return Err(StartError::Udp);
         }
@@ -103,7 +102,8 @@ impl ListenConfig {
             ports.tcp = bound.local_addr().port();
         }
 
-        let (mut providers, mut skipped) = (Vec::new(), Vec::new());
+        let mut providers = Vec::new();
+        let mut skipped = Vec::new();
         let wanted = |&provider: &Provider| self.includes(Transport::Rdma(provider));
         for provider in PROVIDERS.into_iter().filter(wanted) {
             let (is_served, errors) =
@@ -160,7 +160,8 @@ impl ListenConfig {
         {
             return (false, vec![error]);
         }
-        let (mut is_served, mut errors) = (false, Vec::new());
+        let mut is_served = false;
+        let mut errors = Vec::new();
         for &ip in addresses {
             match self.bind_rdma(rpc, service, provider, ip, ports) {
                 Ok(()) => is_served = true,
@@ -177,7 +178,10 @@ impl ListenConfig {
 
     fn check_verbs(&self) -> Result<(), StartError> {
         rdma::devices().map_err(StartError::NoVerbs)?;
-        (self.allows_addresses.then_some(())).ok_or(StartError::VerbsAllowsNobody)
+        if !self.allows_addresses {
+            return Err(StartError::VerbsAllowsNobody);
+        }
+        Ok(())
     }
 
     /// Listens for one kind of RDMA on one address. It reuses the `ports` that are already bound,
@@ -256,8 +260,10 @@ fn explain_iwarp_conflict(error: StartError, served: &[Provider], ports: Ports) 
         && error.kind() == Some(ErrorKind::AddrInUse)
         && served.contains(&Provider::Verbs)
         && let Some(port) = ports.rdma
-        && let Some(device) =
-            (rdma::devices().into_iter().flatten()).find(|device| device.fabric == Fabric::Iwarp)
+        && let Some(device) = rdma::devices()
+            .into_iter()
+            .flatten()
+            .find(|device| device.fabric == Fabric::Iwarp)
     {
         let device = device.name;
         return StartError::IwarpOnDevice { device, port };

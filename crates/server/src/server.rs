@@ -63,7 +63,9 @@ impl Server {
     /// Whether a host of `network` could connect to one of the server's
     /// [addresses](Self::addresses).
     pub fn is_reachable_from(&self, network: &IpNet) -> bool {
-        (self.addresses.iter()).any(|&address| can_connect(network, address))
+        self.addresses
+            .iter()
+            .any(|&address| can_connect(network, address))
     }
 
     /// The hosts and networks in `exports` that [cannot reach](Self::is_reachable_from) the server.
@@ -71,7 +73,7 @@ impl Server {
         let is_unreachable = |clients: &Clients| match clients {
             Clients::Host(addresses) => !addresses
                 .iter()
-                .any(|&it| self.is_reachable_from(&it.into())),
+                .any(|&ip| self.is_reachable_from(&ip.into())),
             Clients::Network(network) => !self.is_reachable_from(network),
             _ => false,
         };
@@ -177,20 +179,26 @@ impl Server {
         // This is declared first so that it is dropped last: a failed start must also wait for the
         // back ends to close.
         let wait_for_back_ends = WaitForBackEnds(loader.installer().instance_opener.clone());
-        let (service, loader) = (loader.installer().service.clone(), loader);
-        let (bound, metrics) = (listen.bind(&service)?, service.metrics());
+        // A parameter would be dropped after that guard, so move the loader into a local.
+        let loader = loader;
+        let service = loader.installer().service.clone();
+        let bound = listen.bind(&service)?;
+        let metrics = service.metrics();
         bound.rpc.spawn(service.state().run());
         bound
             .rpc
             .spawn(wait_for_back_ends.0.stalls.clone().run(metrics.clone()));
         let follows_mounts = !matches!(loader, Loader::Set(_));
         let loader = Arc::new(Mutex::new(loader));
-        let followed = loader.clone();
-        let refresh = move |have_mounts_changed| followed.lock().refresh(have_mounts_changed);
+        let mount_monitor = if follows_mounts {
+            let loader = loader.clone();
+            let refresh = move |have_mounts_changed| loader.lock().refresh(have_mounts_changed);
+            Some(MountMonitor::start(refresh)?)
+        } else {
+            None
+        };
         Ok(Self {
-            _mount_monitor: follows_mounts
-                .then(|| MountMonitor::start(refresh))
-                .transpose()?,
+            _mount_monitor: mount_monitor,
             health_check: Arc::new(bound.rpc.pulse()),
             event_loops: EventLoops {
                 rpc: Some(bound.rpc),

@@ -48,11 +48,17 @@ pub(crate) struct PeerAccess {
     evaluating: tokio::sync::Mutex<()>,
 }
 
-type CachedAdmission = (Arc<Admission>, Option<Instant>);
+#[derive(Clone)]
+struct CachedAdmission {
+    admission: Arc<Admission>,
+    /// This starts as the admission's own expiry, and is extended while a name service is down.
+    expires: Option<Instant>,
+}
 
 impl AccessControl {
     pub(crate) fn new(table: ExportTable, trusts_rdma: bool) -> Self {
-        let (table, peers) = (Arc::new(table), Vec::new());
+        let table = Arc::new(table);
+        let peers = Vec::new();
         Self {
             current: Mutex::new(CurrentTable { table, peers }),
             replaced: Notify::new(),
@@ -86,14 +92,14 @@ impl AccessControl {
         let _evaluating = peer_access.evaluating.lock().await;
         self.renew_if_expired(peer_access).await;
         loop {
-            if let Some((admission, _)) = &*peer_access.cached.lock() {
-                return admission.clone();
+            if let Some(cached) = &*peer_access.cached.lock() {
+                return cached.admission.clone();
             }
             let fresh = Arc::new(self.compute_admission(self.table(), peer_access).await);
             let current = self.current.lock();
             // If a reload has replaced the table meanwhile, start again.
             if Arc::ptr_eq(&current.table, &fresh.view.table) {
-                *peer_access.cached.lock() = Some((fresh.clone(), fresh.expires));
+                *peer_access.cached.lock() = Some(CachedAdmission::new(fresh));
             }
         }
     }
@@ -128,8 +134,8 @@ impl AccessControl {
         peer_access: &PeerAccess,
         look: impl FnOnce(&ExportTable) -> T,
     ) -> T {
-        if let Some((admission, _)) = &*peer_access.cached.lock() {
-            return look(&admission.view.table);
+        if let Some(cached) = &*peer_access.cached.lock() {
+            return look(&cached.admission.view.table);
         }
         look(&self.table())
     }
@@ -149,16 +155,16 @@ impl AccessControl {
     /// name services take longer than [`RENEWAL_WAIT`], the old one stays valid until they answer.
     async fn renew_if_expired(&self, peer_access: &Arc<PeerAccess>) {
         let cached = peer_access.cached.lock().clone();
-        let Some((old, _)) = cached.filter(|(_, until)| has_passed(*until)) else {
+        let Some(old) = cached.filter(CachedAdmission::has_expired) else {
             return;
         };
         let own = peer_access.clone();
-        let renewal = self.name_lookups.run(move || own.renew(&old));
+        let renewal = self.name_lookups.run(move || own.renew(&old.admission));
         if timeout(RENEWAL_WAIT, renewal).await.is_err()
-            && let Some((_, until)) = &mut *peer_access.cached.lock()
-            && has_passed(*until)
+            && let Some(cached) = &mut *peer_access.cached.lock()
+            && cached.has_expired()
         {
-            *until = None;
+            cached.expires = None;
         }
     }
 
@@ -169,28 +175,31 @@ impl AccessControl {
         table: Arc<ExportTable>,
         peer_access: &Arc<PeerAccess>,
     ) -> Admission {
-        let (peer, port) = (peer_access.peer, peer_access.port);
-        let attempt = |user: Option<Result<(), DenialReason>>| {
-            let (names, lacks_user) = (DryRunResolver::default(), Cell::new(false));
+        let peer = peer_access.peer;
+        let port = peer_access.port;
+        let dry_run = |user: Option<Result<(), DenialReason>>| {
+            let resolver = DryRunResolver::default();
+            let needs_user = Cell::new(false);
             let check_user = || {
-                lacks_user.set(user.is_none());
+                needs_user.set(user.is_none());
                 user.unwrap_or(Err(DenialReason::UnknownUser))
             };
-            let admission =
-                Admission::new(table.clone(), peer.addr.ip(), port, &names, &check_user);
-            (admission, names.was_asked(), lacks_user.get())
-        };
-        match attempt(None) {
-            (admission, false, false) => admission,
-            (_, false, true) => {
-                let user = self.owner_lookups.run(move || check_local_user(&peer));
-                match attempt(Some(user.await)) {
-                    (admission, false, _) => admission,
-                    _ => self.look_up(table, peer_access).await,
-                }
+            let address = peer.addr.ip();
+            DryRun {
+                admission: Admission::new(table.clone(), address, port, &resolver, &check_user),
+                needs_names: resolver.was_asked(),
+                needs_user: needs_user.get(),
             }
-            _ => self.look_up(table, peer_access).await,
+        };
+        let mut attempt = dry_run(None);
+        if attempt.needs_user && !attempt.needs_names {
+            let user = self.owner_lookups.run(move || check_local_user(&peer));
+            attempt = dry_run(Some(user.await));
         }
+        if attempt.needs_names {
+            return self.look_up(table, peer_access).await;
+        }
+        attempt.admission
     }
 
     async fn look_up(&self, table: Arc<ExportTable>, peer_access: &Arc<PeerAccess>) -> Admission {
@@ -205,8 +214,8 @@ impl PeerAccess {
     /// The cached admission, unless there is none or it has expired.
     pub(crate) fn admission(&self) -> Option<Arc<Admission>> {
         let cached = self.cached.lock();
-        let (admission, until) = cached.as_ref()?;
-        (!has_passed(*until)).then(|| admission.clone())
+        let cached = cached.as_ref().filter(|cached| !cached.has_expired())?;
+        Some(cached.admission.clone())
     }
 
     /// Computes an admission with real lookups. This blocks on the name services.
@@ -225,22 +234,37 @@ impl PeerAccess {
     fn renew(&self, old: &Arc<Admission>) {
         let fresh = self.look_up(old.view.table.clone());
         let mut cached = self.cached.lock();
-        let Some((admission, until)) = cached.as_mut().filter(|(it, _)| Arc::ptr_eq(it, old))
-        else {
+        let is_old = |cached: &&mut CachedAdmission| Arc::ptr_eq(&cached.admission, old);
+        let Some(cached) = cached.as_mut().filter(is_old) else {
             return;
         };
         if fresh.has_failed_lookup && !old.has_failed_lookup {
             // An outage of the name service must not take access from an active client, so keep the
             // old admission and try again soon.
-            *until = Some(Instant::now() + RETRY_INTERVAL);
+            cached.expires = Some(Instant::now() + RETRY_INTERVAL);
         } else {
-            (*until, *admission) = (fresh.expires, Arc::new(fresh));
+            *cached = CachedAdmission::new(Arc::new(fresh));
         }
     }
 }
 
-fn has_passed(until: Option<Instant>) -> bool {
-    until.is_some_and(|until| Instant::now() >= until)
+impl CachedAdmission {
+    fn new(admission: Arc<Admission>) -> Self {
+        let expires = admission.expires;
+        Self { admission, expires }
+    }
+
+    fn has_expired(&self) -> bool {
+        self.expires
+            .is_some_and(|expires| Instant::now() >= expires)
+    }
+}
+
+/// An admission that was computed without blocking. It is valid only if it needs no lookup.
+struct DryRun {
+    admission: Admission,
+    needs_names: bool,
+    needs_user: bool,
 }
 
 const RENEWAL_WAIT: Duration = Duration::from_secs(3);
@@ -262,7 +286,10 @@ mod tests {
             .await;
         assert!(admitted.denial.is_none());
         let peer_access = access_control.issue(roce(former));
-        *peer_access.cached.lock() = Some((admitted, Some(Instant::now())));
+        *peer_access.cached.lock() = Some(CachedAdmission {
+            admission: admitted,
+            expires: Some(Instant::now()),
+        });
         assert!(access_control.judge(&peer_access).await.denial.is_some());
     }
 }

@@ -110,32 +110,41 @@ impl Admission {
         resolver: &dyn Resolver,
         check_user: &dyn Fn() -> Result<(), DenialReason>,
     ) -> Self {
-        let (advice, user) = (table.advice, Cell::new(None));
+        let advice = table.advice;
+        let user = Cell::new(None);
         let is_own_user = || {
             user.set(user.get().or_else(|| Some(check_user())));
             user.get() == Some(Ok(()))
         };
         let mut host = HostMatcher::new(address, resolver, &is_own_user);
-        let choices = Vec::from_iter(table.exports.iter().map(|it| host.match_rules(&it.rules)));
+        let choices = Vec::from_iter(
+            table
+                .exports
+                .iter()
+                .map(|export| host.match_rules(&export.rules)),
+        );
         let mut excluded = Vec::from_iter(0..table.exclusions.len());
         excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
         let view = ExportView::new(table, address, port, &choices, excluded);
-        let reason = match (view.is_empty(), port) {
+        let reason = if !view.is_empty() {
+            match port {
+                Port::Unprivileged(port) if view.lacks_privilege() => {
+                    Some(DenialReason::UnprivilegedPort(port))
+                }
+                Port::Rdma if view.lacks_privilege() => Some(DenialReason::RdmaToSecure),
+                _ => None,
+            }
+        } else if view.awaits_export() {
             // The export's file system has not answered yet. A client that has it mounted must be
             // told to try again, and not that it is refused.
-            (true, _) if view.awaits_export() => None,
-            (true, _) if host.has_failed_lookup() => Some(DenialReason::Unresolved),
-            (true, _) if view.has_exclusions() => Some(DenialReason::LeftOut),
-            (true, _) => Some(
-                user.get()
-                    .and_then(Result::err)
-                    .unwrap_or(DenialReason::Unlisted),
-            ),
-            (false, Port::Unprivileged(port)) if view.lacks_privilege() => {
-                Some(DenialReason::UnprivilegedPort(port))
-            }
-            (false, Port::Rdma) if view.lacks_privilege() => Some(DenialReason::RdmaToSecure),
-            (false, _) => None,
+            None
+        } else if host.has_failed_lookup() {
+            Some(DenialReason::Unresolved)
+        } else if view.has_exclusions() {
+            Some(DenialReason::LeftOut)
+        } else {
+            let for_user = user.get().and_then(Result::err);
+            Some(for_user.unwrap_or(DenialReason::Unlisted))
         };
         let lifetime = if host.has_failed_lookup() {
             RETRY_INTERVAL

@@ -5,9 +5,10 @@
 //! getting its answer.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 /// The refused connections that are open, oldest first.
@@ -21,7 +22,7 @@ pub(crate) struct Rejection {
 
 impl Rejections {
     pub(crate) fn add(&self) -> Rejection {
-        let mut slots = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slots = self.0.lock();
         slots.retain(|slot| slot.strong_count() > 0);
         if slots.len() == REJECTIONS_MAX
             && let Some(oldest) = slots.pop_front().and_then(|slot| slot.upgrade())
@@ -53,7 +54,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_rejection_lasts_until_it_is_displaced_or_times_out() {
-        let (rejections, began) = (Rejections::default(), Instant::now());
+        let rejections = Rejections::default();
+        let began = Instant::now();
         let [first, second] = [rejections.add(), rejections.add()];
         (0..100).for_each(|_| drop(rejections.add()));
         let _others: Vec<_> = (1..REJECTIONS_MAX).map(|_| rejections.add()).collect();

@@ -47,7 +47,8 @@ impl TestExports {
     }
 
     fn check(&self, peer: &Peer) -> Result<(), DenialReason> {
-        let (address, port) = (peer.addr.ip(), port_of(peer, false));
+        let address = peer.addr.ip();
+        let port = port_of(peer, false);
         let check_user = || check_local_user(peer);
         let admission = Admission::new(self.0.clone(), address, port, &SystemResolver, &check_user);
         admission.denial.map_or(Ok(()), |denial| Err(denial.reason))
@@ -83,7 +84,8 @@ fn a_lookup_that_fails_does_not_open_a_directory_by_way_of_an_outer_export() {
             export("/a/in", wildcard_rule(inner_writable)),
         ];
         let table = Arc::new(ExportTable::new(exports, [0; 16], Advice::LIBRARY).unwrap());
-        let (address, resolver) = ([192, 0, 2, host].into(), FakeResolver::default());
+        let address = [192, 0, 2, host].into();
+        let resolver = FakeResolver::default();
         let admission = Admission::new(table, address, Port::Privileged, &resolver, &|| Ok(()));
         admission.view.has_exclusions()
     };
@@ -121,7 +123,9 @@ fn our_own_tcp_socket_gets_in_until_it_is_closed() {
 fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() {
     let admission = TestExports::new(Server::builder());
     let sockets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
-    let [asks, hears] = sockets.each_ref().map(|it| it.local_addr().unwrap());
+    let [asks, hears] = sockets
+        .each_ref()
+        .map(|socket| socket.local_addr().unwrap());
     let check = |peer, answered| admission.check(&roce_answered_at(peer, answered));
     assert_eq!(check(asks, hears), Ok(()));
     // We hold this port on one address, so no other test can have bound it on the wildcard address.
@@ -170,10 +174,8 @@ fn only_the_calls_on_an_export_that_is_reopening_wait_for_the_next_table() {
     let exports = ["/a", "/b"].map(|path| export(path, rule(Clients::Anyone, true)));
     let [a, b] = exports.each_ref().map(|export| Some(export.tag()));
     let access_control = access_control(exports.into());
-    let (whole, peer_access) = (
-        access_control.table(),
-        access_control.issue(roce(addr("192.0.2.1:5000"))),
-    );
+    let whole = access_control.table();
+    let peer_access = access_control.issue(roce(addr("192.0.2.1:5000")));
     access_control.replace(whole.reopening(&["/a".as_ref()]));
     let admission = access_control.judge(&peer_access).now_or_never().unwrap();
     let [mut on_a, on_b] = [a, b]

@@ -30,10 +30,10 @@ pub(super) fn look_up(name: &str, resolver: &dyn Resolver) -> Result<ClientHosts
 /// Parses `name`. A host name that does not resolve gives a host without addresses.
 fn parse(name: &str, resolver: &dyn Resolver) -> Result<Clients, String> {
     let is_name = |also: &str| {
-        let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-._".contains(it);
-        name.chars().all(|it| is_allowed(it) || also.contains(it))
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        name.chars().all(|c| is_allowed(c) || also.contains(c))
     };
-    let has_letters = name.contains(|it: char| it.is_ascii_alphabetic());
+    let has_letters = name.contains(|c: char| c.is_ascii_alphabetic());
     if name == "*" {
         Ok(Clients::Anyone)
     } else if name.starts_with("gss/") {
@@ -46,9 +46,10 @@ fn parse(name: &str, resolver: &dyn Resolver) -> Result<Clients, String> {
         ))
     } else if let Some(group) = name.strip_prefix('@').filter(|_| is_name("@+")) {
         Ok(Clients::Netgroup(group.to_owned()))
-    } else if !has_letters && is_name("*?[]") && name.contains(|it: char| it.is_ascii_digit()) {
+    } else if !has_letters && is_name("*?[]") && name.contains(|c: char| c.is_ascii_digit()) {
         Err(format!(
-            "{name:?} is no address, and wildcards match only names; write a network as 192.0.2.0/24"
+            "{name:?} is no address, and wildcards match only names; \
+             write a network as 192.0.2.0/24"
         ))
     } else if is_name("") {
         Ok(Clients::Host(resolver.addresses(name).unwrap_or_default()))

@@ -42,18 +42,18 @@ pub(super) struct ClientSpec {
 
 impl ClientSpec {
     pub(super) fn known_hosts(&self) -> Option<&Clients> {
-        let hosts = self.hosts.as_ref().filter(|it| !it.is_unresolved)?;
+        let hosts = self.hosts.as_ref().filter(|hosts| !hosts.is_unresolved)?;
         Some(&hosts.clients)
     }
 
     pub(super) fn is_unresolved(&self) -> bool {
-        self.hosts.as_ref().is_some_and(|it| it.is_unresolved)
+        self.hosts.as_ref().is_some_and(|hosts| hosts.is_unresolved)
     }
 
     /// The client's position in the order of matching. An invalid name could be meant as a single
     /// host, so it comes first.
     pub(super) fn rank(&self) -> u8 {
-        self.hosts.as_ref().map_or(0, |it| it.clients.rank())
+        self.hosts.as_ref().map_or(0, |hosts| hosts.clients.rank())
     }
 
     /// Whether the name is like `gss/krb5`, which stands for a security flavor and not for hosts.
@@ -114,7 +114,8 @@ impl<'a> EntryParser<'a> {
             .filter(|(_, start)| *start != SegmentStart::Client);
         let paths = paths.map(|(words, _)| path_in(&words[0]));
         self.locations.extend(EntryPath::resolve_all(paths));
-        let (mut entries, mut defaults) = (Vec::<ExportEntry>::new(), PendingOptions::NFSD);
+        let mut entries = Vec::<ExportEntry>::new();
+        let mut defaults = PendingOptions::NFSD;
         for (position, &(words, start)) in lines.iter().enumerate() {
             let source = file.at(words[0].line);
             let mistake = match words.iter().find(|word| word.is_unclosed) {
@@ -124,7 +125,8 @@ impl<'a> EntryParser<'a> {
             let is_malformed = mistake.is_some();
             self.errors.extend(mistake);
             if let Some(entry) = entries.last_mut().filter(|_| start == SegmentStart::Client) {
-                (entry.is_malformed, defaults) = (true, defaults.invalidated());
+                entry.is_malformed = true;
+                defaults = defaults.invalidated();
                 if let Some(last) = entry.clients.last_mut()
                     && words[0].bytes.starts_with(b"(")
                 {
@@ -135,7 +137,9 @@ impl<'a> EntryParser<'a> {
                 continue;
             }
             defaults = PendingOptions::NFSD;
-            defaults.parsed.take_if(|_| is_malformed);
+            if is_malformed {
+                defaults = defaults.invalidated();
+            }
             let mut entry = ExportEntry {
                 source: source.clone(),
                 location: self.locate(path_in(&words[0])),
@@ -146,7 +150,10 @@ impl<'a> EntryParser<'a> {
             // client too.
             let clients = &words[usize::from(!words[0].is_unclosed)..];
             self.add_clients(&mut entry, clients, &mut defaults);
-            if clients.last().is_none_or(|it| it.bytes.starts_with(b"-")) {
+            if clients
+                .last()
+                .is_none_or(|word| word.bytes.starts_with(b"-"))
+            {
                 match lines.get(position + 1).map(|&(_, start)| start) {
                     None | Some(SegmentStart::Path) => {
                         self.add_client(&mut entry, "", defaults.clone(), source);
@@ -177,15 +184,16 @@ impl<'a> EntryParser<'a> {
 
     /// Guesses what the first word of a logical line was meant to be.
     fn start(&self, words: &[Word]) -> SegmentStart {
-        let (word, text) = (&words[0], String::from_utf8_lossy(&words[0].bytes));
-        let has_options = |word: &Word| word.bytes.iter().skip(1).any(|&it| it == b'(');
+        let word = &words[0];
+        let text = String::from_utf8_lossy(&words[0].bytes);
+        let has_options = |word: &Word| word.bytes.iter().skip(1).any(|&byte| byte == b'(');
         let could_go_on = word.is_indented || !text.contains('/') && words.iter().any(has_options);
         if text.starts_with('/') {
             SegmentStart::Path
         } else if text.contains(['(', ')'])
             || text.starts_with('-')
             || could_go_on && !is_directory(&path_in(word))
-            || client::look_up(&text, self.resolver).is_ok_and(|it| !it.is_unresolved)
+            || client::look_up(&text, self.resolver).is_ok_and(|hosts| !hosts.is_unresolved)
         {
             SegmentStart::Client
         } else {
@@ -228,10 +236,12 @@ impl<'a> EntryParser<'a> {
                 continue;
             }
             let mut own = defaults.clone();
-            let stray;
-            (stray, words) = words.split_at(count_stray_options(&text, words));
+            let (stray, rest) = words.split_at(count_stray_options(&text, words));
+            words = rest;
             if !stray.is_empty() {
-                let stray = stray.iter().map(|it| String::from_utf8_lossy(&it.bytes));
+                let stray = stray
+                    .iter()
+                    .map(|word| String::from_utf8_lossy(&word.bytes));
                 let stray = Vec::from_iter(stray).join(" ");
                 let why = format!(
                     "{stray:?} is cut off from {text:?}; a list of options has no spaces, \
@@ -262,11 +272,13 @@ impl<'a> EntryParser<'a> {
             return;
         }
         let mut pieces = Vec::from_iter(list.split('('));
-        let last = pieces.pop().and_then(|it| Some(it.split_once(')')?.1));
+        let last = pieces
+            .pop()
+            .and_then(|piece| Some(piece.split_once(')')?.1));
         for piece in pieces.into_iter().chain(last) {
             let after_list = piece.split_once(')').map(|(_, names)| names);
             let names = after_list.or(piece.rsplit(',').next()).unwrap_or(piece);
-            for name in names.split([',', ';', ')']).filter(|it| !it.is_empty()) {
+            for name in names.split([',', ';', ')']).filter(|name| !name.is_empty()) {
                 self.add_client(entry, name, own.invalidated(), at.clone());
             }
         }
@@ -320,8 +332,12 @@ impl<'a> EntryParser<'a> {
                     }
                 }
             }
-            client.mount_point = parsed.mount_point.map(|it| {
-                let written = if it.as_os_str().is_empty() { path } else { it };
+            client.mount_point = parsed.mount_point.map(|named| {
+                let written = if named.as_os_str().is_empty() {
+                    path
+                } else {
+                    named
+                };
                 self.locate(written)
             });
         }
@@ -357,7 +373,7 @@ impl<'a> EntryParser<'a> {
     fn locate(&mut self, written: PathBuf) -> EntryPath {
         let known = self.locations.entry(written);
         known
-            .or_insert_with_key(|it| EntryPath::resolve(it))
+            .or_insert_with_key(|written| EntryPath::resolve(written))
             .clone()
     }
 
@@ -423,7 +439,7 @@ fn count_stray_options(client: &str, words: &[Word]) -> usize {
 
 fn has_root_fsid(text: &str) -> bool {
     let mut options = text.split([',', '(', ')', ' ', '\t']);
-    options.any(|it| matches!(it, "fsid=0" | "fsid=root"))
+    options.any(|option| matches!(option, "fsid=0" | "fsid=root"))
 }
 
 /// The path that `word` is, or most likely stands for.
@@ -434,10 +450,10 @@ fn path_in(word: &Word) -> PathBuf {
         // The quote has swallowed the clients too. Take the longest prefix that ends at a space and
         // is a directory, or else the shortest.
         let len = bytes.len().min(PATH_BYTES_MAX);
-        let ends = (0..len).filter(|&it| bytes[it].is_ascii_whitespace());
+        let ends = (0..len).filter(|&at| bytes[at].is_ascii_whitespace());
         let mut parts = ends.chain([bytes.len()]).map(|end| path(&bytes[..end]));
         let first = parts.next().unwrap_or_default();
-        return parts.rfind(|it| is_directory(it)).unwrap_or(first);
+        return parts.rfind(|part| is_directory(part)).unwrap_or(first);
     }
     // If the path does not start with a slash, either that is missing or something was typed before
     // it.

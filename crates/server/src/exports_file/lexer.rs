@@ -12,7 +12,8 @@ pub(super) struct Word {
 
 /// Returns the words of each entry.
 pub(super) fn split(text: &[u8]) -> Vec<Vec<Word>> {
-    let (mut entries, mut entry) = (Vec::new(), Vec::new());
+    let mut entries = Vec::new();
+    let mut entry = Vec::new();
     for (line, mut rest) in (1..).zip(lines(text)) {
         // Concatenated files can have a byte order mark at the start of each part.
         rest = rest.strip_prefix(BYTE_ORDER_MARK).unwrap_or(rest);
@@ -43,7 +44,8 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 fn take_word(rest: &mut &[u8], line: usize, is_indented: bool) -> Word {
-    let (mut word, mut is_quoted) = (Vec::new(), false);
+    let mut word = Vec::new();
+    let mut is_quoted = false;
     loop {
         *rest = match **rest {
             [] | [b'\\'] => break,

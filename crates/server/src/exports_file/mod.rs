@@ -96,7 +96,7 @@ impl Exports {
 
     /// The directories that are left out, for some or all of their clients.
     pub fn left_out(&self) -> impl ExactSizeIterator<Item = &Path> {
-        self.exclusions.iter().map(|it| &*it.path)
+        self.exclusions.iter().map(|exclusion| &*exclusion.path)
     }
 
     /// The paths of all entries in `file` and `file.d`, as they are written and with the symlinks
@@ -106,8 +106,10 @@ impl Exports {
     /// systemd waits for its generators and cannot answer an automount.
     pub fn read_paths(file: impl AsRef<Path>) -> Vec<PathBuf> {
         let written = reader::written_paths(file.as_ref());
-        let locations = written.iter().map(|it| EntryPath::resolve_on_root(it));
-        locations.flat_map(|it| [it.written, it.path]).collect()
+        let locations = written.iter().map(|path| EntryPath::resolve_on_root(path));
+        locations
+            .flat_map(|location| [location.written, location.path])
+            .collect()
     }
 
     /// What has no effect, or may not be what the author meant. Show these to the user.
@@ -117,7 +119,7 @@ impl Exports {
 
     /// The exported directories, with symlinks resolved.
     pub fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
-        self.directories.iter().map(|it| &*it.paths[0])
+        self.directories.iter().map(|dir| &*dir.paths[0])
     }
 
     /// Whether any client must use a privileged port.
@@ -126,7 +128,7 @@ impl Exports {
     }
 
     pub(crate) fn rules(&self) -> impl Iterator<Item = &Rule> {
-        self.directories.iter().flat_map(|it| &it.rules)
+        self.directories.iter().flat_map(|dir| &dir.rules)
     }
 }
 
@@ -136,7 +138,8 @@ impl Display for Exports {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         for directory in &self.directories {
             for rule in &directory.rules {
-                let (options, user) = (&rule.options, rule.options.identities.squash_user());
+                let options = &rule.options;
+                let user = rule.options.identities.squash_user();
                 let pick = |is_on, on, off| if is_on { on } else { off };
                 write!(
                     f,
@@ -158,7 +161,9 @@ impl Display for Exports {
                 f.write_str(pick(options.crosses_mounts, ",crossmnt", ""))?;
                 f.write_str(pick(options.nohide, ",nohide", ""))?;
                 f.write_str(pick(options.checks_subtree, ",subtree_check", ""))?;
-                (options.fsid.iter()).try_for_each(|fsid| write!(f, ",fsid={fsid}"))?;
+                if let Some(fsid) = options.fsid {
+                    write!(f, ",fsid={fsid}")?;
+                }
                 writeln!(f, ")")?;
             }
         }
@@ -206,7 +211,8 @@ struct SourceLine {
 
 impl SourceLine {
     fn of(file: &Path) -> Self {
-        let (file, line) = (Arc::new(file.to_owned()), 0);
+        let file = Arc::new(file.to_owned());
+        let line = 0;
         Self { file, line }
     }
 

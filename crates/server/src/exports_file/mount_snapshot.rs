@@ -38,7 +38,7 @@ impl MountSnapshot {
         let silent = Vec::from_iter(paths.filter(|path| !mounts.contains_key(*path)));
         let known = silent
             .iter()
-            .filter_map(|it| self.mounts.get_key_value(*it));
+            .filter_map(|path| self.mounts.get_key_value(*path));
         mounts.extend(known.map(|(path, mount)| (path.clone(), *mount)));
         let is_partial = !silent.is_empty();
         Self { mounts, is_partial }
@@ -74,5 +74,8 @@ pub(crate) fn find_directories(targets: &[MountedPath]) -> OpenResults {
         let find = move || find_directory(&path).map_err(|error| error.to_string());
         (target.clone(), find)
     }));
-    found.into_iter().map(|(at, it)| (at.path, it)).collect()
+    found
+        .into_iter()
+        .map(|(target, result)| (target.path, result))
+        .collect()
 }

@@ -60,10 +60,13 @@ impl ParsedOptions {
 
     /// Adds a list of options, and returns the warnings.
     pub(super) fn apply(&mut self, list: &str) -> Result<Vec<String>, String> {
-        let (mut warnings, mut is_for_sys) = (Vec::new(), false);
+        let mut warnings = Vec::new();
+        let mut is_for_sys = false;
         for option in list.split_terminator(',').map(str::trim_ascii) {
             if self.latest.apply(option) {
-                (self.sys.iter_mut().filter(|_| is_for_sys)).for_each(|it| _ = it.apply(option));
+                if is_for_sys && let Some(sys) = &mut self.sys {
+                    sys.apply(option);
+                }
             } else if let Some(flavors) = option.strip_prefix("sec=") {
                 is_for_sys = self.add_flavors(flavors, &mut warnings)?;
             } else {
@@ -78,13 +81,20 @@ impl ParsedOptions {
 
     /// Returns the final options. Fails if they are well formed, but ask for something unsupported.
     pub(super) fn finish(&self) -> Result<Options, String> {
-        self.unsupported.clone().map_or(Ok(()), Err)?;
-        let sys = (self.sys.or((!self.has_flavors).then_some(self.latest)))
-            .ok_or("\"sec=\" leaves out sys, and no other flavor is served")?;
-        let squash = match (sys.all_squash, sys.root_squash) {
-            (true, _) => Squash::All,
-            (false, true) => Squash::Root,
-            (false, false) => Squash::None,
+        if let Some(why) = &self.unsupported {
+            return Err(why.clone());
+        }
+        let sys = match self.sys {
+            Some(sys) => sys,
+            None if !self.has_flavors => self.latest,
+            None => return Err("\"sec=\" leaves out sys, and no other flavor is served".into()),
+        };
+        let squash = if sys.all_squash {
+            Squash::All
+        } else if sys.root_squash {
+            Squash::Root
+        } else {
+            Squash::None
         };
         let options = Options::new()
             .writable(sys.writable)
@@ -98,8 +108,10 @@ impl ParsedOptions {
             .squash_to(self.anonymous)
             .anonymous(self.anonymous)
             .root_keeps_groups(true);
-        let fsid = self.fsid_number.or(self.fsid_uuid);
-        Ok(fsid.into_iter().fold(options, Options::fsid))
+        Ok(match self.fsid_number.or(self.fsid_uuid) {
+            Some(fsid) => options.fsid(fsid),
+            None => options,
+        })
     }
 
     /// Applies the list of a `sec=` option, and returns whether AUTH_SYS is in it.
@@ -185,7 +197,9 @@ impl PerFlavor {
 /// Parses a user or group ID. A negative number wraps around, as in the customary `anonuid=-2`.
 fn id(value: &str) -> Result<u32, &'static str> {
     let id = value.parse().or(value.parse().map(i32::cast_unsigned));
-    (id.ok().filter(|&id| id != NO_ID)).ok_or("needs a numeric ID other than -1")
+    id.ok()
+        .filter(|&id| id != NO_ID)
+        .ok_or("needs a numeric ID other than -1")
 }
 
 /// Parses `root`, or a number as in C: decimal, octal or hexadecimal.
@@ -203,6 +217,8 @@ fn fsid_number(value: &str) -> Option<u32> {
 fn fsid_uuid(value: &str) -> Result<u64, &'static str> {
     let digits = value.to_ascii_lowercase().into_bytes().into_iter();
     let digits: Vec<u8> = digits.filter(u8::is_ascii_hexdigit).collect();
-    let hash = SipHasher24::new().hash(&digits);
-    ((digits.len() == 32).then_some(hash >> 2 | 1 << 62)).ok_or("needs a number, a UUID or root")
+    if digits.len() != 32 {
+        return Err("needs a number, a UUID or root");
+    }
+    Ok(SipHasher24::new().hash(&digits) >> 2 | 1 << 62)
 }

@@ -70,7 +70,8 @@ impl EntryPath {
     }
 
     fn resolve_with(written: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> Self {
-        let (mut path, mut symlinks) = (PathBuf::new(), Vec::new());
+        let mut path = PathBuf::new();
+        let mut symlinks = Vec::new();
         let mut names = Vec::from_iter(written.iter().rev().map(OsString::from));
         while let Some(name) = names.pop() {
             if name == ".." {

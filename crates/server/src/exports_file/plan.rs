@@ -64,10 +64,11 @@ impl Exports {
         let wanted = planner
             .plans
             .iter()
-            .filter(|it| it.first_served().is_some());
-        let results = open(&Vec::from_iter(
-            wanted.filter_map(|it| mount_snapshot.mounted_path(&it.paths[0])),
-        ));
+            .filter(|plan| plan.first_served().is_some());
+        let results =
+            open(&Vec::from_iter(wanted.filter_map(|plan| {
+                mount_snapshot.mounted_path(&plan.paths[0])
+            })));
         // Check the mount points again. If a disk was unmounted meanwhile, `open` has opened the
         // directory beneath it.
         let later = mount_snapshot.refresh(planner.mount_points());
@@ -76,8 +77,9 @@ impl Exports {
             needs_retry |= !planner.check_directory(position, &results);
             planner.check_mount_points(position, &later);
         }
-        (0..planner.plans.len())
-            .for_each(|position| planner.check_nesting(position, &mount_snapshot));
+        for position in 0..planner.plans.len() {
+            planner.check_nesting(position, &mount_snapshot);
+        }
         for diagnostics in [&mut planner.errors, &mut planner.warnings] {
             let mut seen = HashSet::new();
             diagnostics.retain(|diagnostic| seen.insert(diagnostic.clone()));
@@ -108,13 +110,20 @@ impl Exports {
 
 impl<'a> Planner<'a> {
     fn add_entries(&mut self, entries: &'a [ExportEntry]) {
-        let may_write = |client: &ClientSpec| client.options.as_ref().is_none_or(|it| it.writable);
-        let writable = entries.iter().filter(|it| it.clients.iter().any(may_write));
-        let writable: HashSet<&Path> = writable.map(|it| &*it.location.path).collect();
+        let may_write = |client: &ClientSpec| {
+            client
+                .options
+                .as_ref()
+                .is_none_or(|options| options.writable)
+        };
+        let writable = entries
+            .iter()
+            .filter(|entry| entry.clients.iter().any(may_write));
+        let writable: HashSet<&Path> = writable.map(|entry| &*entry.location.path).collect();
         let is_in_reach =
-            |link: &&PathBuf| link.ancestors().skip(1).any(|it| writable.contains(it));
+            |link: &&PathBuf| link.ancestors().skip(1).any(|dir| writable.contains(dir));
         for entry in entries {
-            // A client that can put a symlink in the path of an export could have anything exported.
+            // A client that can put a symlink in an export's path could have anything exported.
             match entry.location.symlinks.iter().find(is_in_reach) {
                 None => self.add(entry, &entry.location.path, true),
                 Some(link) => {
@@ -138,8 +147,11 @@ impl<'a> Planner<'a> {
                 is_awaited: false,
             });
         }
-        let (plan, written) = (&mut self.plans[position], &entry.location.written);
-        let is_plain = !written.components().any(|it| it == Component::ParentDir);
+        let plan = &mut self.plans[position];
+        let written = &entry.location.written;
+        let is_plain = !written
+            .components()
+            .any(|part| part == Component::ParentDir);
         if is_trusted && is_plain && !plan.paths.contains(written) {
             plan.paths.push(written.clone());
         }
@@ -163,7 +175,7 @@ impl<'a> Planner<'a> {
     fn check_mount_points(&mut self, position: usize, mount_snapshot: &MountSnapshot) {
         let plan = &mut self.plans[position];
         for (client, is_served) in &mut plan.clients {
-            let Some(needed) = client.mount_point.as_ref().map(|it| &it.path) else {
+            let Some(needed) = client.mount_point.as_ref().map(|location| &location.path) else {
                 continue;
             };
             let why = match mount_snapshot.is_mount_point(needed) {
@@ -216,7 +228,8 @@ impl<'a> Planner<'a> {
         for (client, _) in unknown {
             let mut wider = self.leave_out_wider(position, client);
             wider.extend(self.keep_out_outer(position, client));
-            let (name, path) = (&client.name, &self.plans[position].paths[0]);
+            let name = &client.name;
+            let path = &self.plans[position].paths[0];
             let lost = match client.hosts {
                 Some(_) if name.starts_with('@') => {
                     format!("the netgroup {name:?} cannot be found")
@@ -258,7 +271,8 @@ impl<'a> Planner<'a> {
     fn keep_out_outer(&mut self, position: usize, unknown: &ClientSpec) -> Vec<&'a str> {
         let outer = self.outer_plans(position).flat_map(|plan| &plan.clients);
         let outer = Vec::from_iter(outer.map(|&(client, _)| client));
-        let (kept_out, mut names) = (&mut self.plans[position].outer, Vec::new());
+        let kept_out = &mut self.plans[position].outer;
+        let mut names = Vec::new();
         for other in outer {
             if let Some(hosts) = other.known_hosts()
                 && other.options.is_some()
@@ -303,7 +317,8 @@ impl<'a> Planner<'a> {
         let Some(outer) = around.into_iter().find(hides) else {
             return;
         };
-        let (inner, outer) = (&inner.paths[0], &outer.paths[0]);
+        let inner = &inner.paths[0];
+        let outer = &outer.paths[0];
         let why = format!(
             "{inner:?} is no mount point, so as with nfsd, clients of {outer:?} reach it with \
              that export's options, unless they mount it with NFSv3"
@@ -337,7 +352,7 @@ impl<'a> DirectoryPlan<'a> {
         (!rules.is_empty()).then(|| ExportedDirectory {
             paths: self.paths.clone(),
             rules,
-            mount_points: mount_points.map(|it| it.path.clone()).collect(),
+            mount_points: mount_points.map(|location| location.path.clone()).collect(),
         })
     }
 

@@ -42,7 +42,8 @@ pub(super) enum ReadReason {
 impl ParsedFiles {
     /// Reads `file`, and then every `*.exports` in the directory `file.d`, if there is one.
     pub(super) fn read(file: &Path, resolver: &dyn Resolver, reason: ReadReason) -> Self {
-        let (mut files, mut parser) = (Self::default(), EntryParser::new(resolver));
+        let mut files = Self::default();
+        let mut parser = EntryParser::new(resolver);
         files.read_file(file, &mut parser, reason);
         let directory = file.with_added_extension("d");
         static GUARD: HangGuard<PathBuf, io::Result<Vec<PathBuf>>> = HangGuard::new(WAIT, WAIT);
@@ -55,7 +56,8 @@ impl ParsedFiles {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => files.skip(&directory, &error, &mut parser),
         }
-        (files.warnings, files.errors) = (parser.warnings, parser.errors);
+        files.warnings = parser.warnings;
+        files.errors = parser.errors;
         files
     }
 
@@ -84,7 +86,7 @@ impl ParsedFiles {
             ..self.clone()
         };
         let mut earlier: HashMap<&Path, Vec<&ExportEntry>> = HashMap::new();
-        for entry in previous.entries.iter().filter(|it| it.has_rules()) {
+        for entry in previous.entries.iter().filter(|entry| entry.has_rules()) {
             let same_path = earlier.entry(&entry.location.written).or_default();
             same_path.push(entry);
         }
@@ -111,40 +113,46 @@ impl ParsedFiles {
                 entry.without_covered_clients(&kept, &named)
             };
             // Several entries may have the same predecessor, which is kept only once.
-            kept.retain(|&it| carried.insert(std::ptr::from_ref(it)));
+            kept.retain(|&entry| carried.insert(std::ptr::from_ref(entry)));
             files.keep(&kept, &entry.source);
             files.entries.push(rest);
         }
-        unreadable.for_each(|(path, _)| files.keep_file(path, previous));
+        for (path, _) in unreadable {
+            files.keep_file(path, previous);
+        }
         let known = previous
             .locations()
-            .map(|it| (it.written.clone(), it.clone()));
+            .map(|location| (location.written.clone(), location.clone()));
         files.replace_guesses(&known.collect());
         files
     }
 
     /// Tries again to resolve the paths that did not answer. `None` if there is still no answer.
     pub(crate) fn resolve_again(&self) -> Option<Self> {
-        let guesses = self.locations().filter(|it| it.is_guess);
-        let found = EntryPath::resolve_all(guesses.map(|it| it.written.clone()));
-        found.values().any(|it| !it.is_guess).then(|| {
-            let mut files = self.clone();
-            files.replace_guesses(&found);
-            files
-        })
+        let guesses = self.locations().filter(|location| location.is_guess);
+        let found = EntryPath::resolve_all(guesses.map(|location| location.written.clone()));
+        if found.values().all(|location| location.is_guess) {
+            return None;
+        }
+        let mut files = self.clone();
+        files.replace_guesses(&found);
+        Some(files)
     }
 
     /// The paths of the entries, and of the mount points that they require.
     fn locations(&self) -> impl Iterator<Item = &EntryPath> {
         self.entries.iter().flat_map(|entry| {
-            let mount_points = entry.clients.iter().flat_map(|it| &it.mount_point);
+            let mount_points = entry.clients.iter().flat_map(|client| &client.mount_point);
             mount_points.chain([&entry.location])
         })
     }
 
     fn replace_guesses(&mut self, known: &HashMap<PathBuf, EntryPath>) {
         for entry in &mut self.entries {
-            let mount_points = entry.clients.iter_mut().flat_map(|it| &mut it.mount_point);
+            let mount_points = entry
+                .clients
+                .iter_mut()
+                .flat_map(|client| &mut client.mount_point);
             for location in mount_points.chain([&mut entry.location]) {
                 if let Some(known) = known.get(&location.written).filter(|_| location.is_guess) {
                     location.clone_from(known);
@@ -155,7 +163,7 @@ impl ParsedFiles {
 
     fn keep_file(&mut self, path: &Path, previous: &Self) {
         let entries = previous.entries.iter();
-        let kept = Vec::from_iter(entries.filter(|it| it.source.file.starts_with(path)));
+        let kept = Vec::from_iter(entries.filter(|entry| entry.source.file.starts_with(path)));
         self.keep(&kept, &SourceLine::of(path));
     }
 
@@ -169,14 +177,19 @@ impl ParsedFiles {
 
     /// Whether any host or netgroup could not be looked up.
     pub(crate) fn has_unresolved(&self) -> bool {
-        let mut clients = self.entries.iter().flat_map(|it| &it.clients);
+        let mut clients = self.entries.iter().flat_map(|entry| &entry.clients);
         clients.any(|client| client.is_unresolved())
     }
 
     /// Tries again to look up the unresolved names. `None` if none of them is found.
     pub(crate) fn look_up_again(&self, resolver: &dyn Resolver) -> Option<Self> {
-        let (mut files, mut found, mut has_found_any) = (self.clone(), HashMap::new(), false);
-        let clients = files.entries.iter_mut().flat_map(|it| &mut it.clients);
+        let mut files = self.clone();
+        let mut found = HashMap::new();
+        let mut has_found_any = false;
+        let clients = files
+            .entries
+            .iter_mut()
+            .flat_map(|entry| &mut entry.clients);
         for client in clients.filter(|client| client.is_unresolved()) {
             let look_up = |name: &String| client::look_up(name, resolver).ok();
             client.hosts = found
@@ -202,25 +215,29 @@ impl ExportEntry {
         predecessors: &[&Self],
         named: &HashSet<(&Path, &str)>,
     ) -> Self {
-        let earlier = predecessors.iter().flat_map(|it| &it.clients);
-        let names = HashSet::<&str>::from_iter(earlier.clone().map(|it| &*it.name));
-        let sets = earlier.filter(|it| it.rank() > 0);
+        let earlier = predecessors.iter().flat_map(|entry| &entry.clients);
+        let names = HashSet::<&str>::from_iter(earlier.clone().map(|client| &*client.name));
+        let sets = earlier.filter(|client| client.rank() > 0);
         let sets = Vec::from_iter(sets.filter_map(ClientSpec::known_hosts));
         let is_new = |client: &ClientSpec| {
             !names.contains(&*client.name)
                 && !named.contains(&(&*self.location.written, &*client.name))
-                && (client.known_hosts()).is_some_and(|own| !sets.iter().any(|it| it.covers(own)))
+                && client
+                    .known_hosts()
+                    .is_some_and(|own| !sets.iter().any(|set| set.covers(own)))
         };
         let mut entry = self.clone();
         entry.clients.retain(is_new);
-        entry.clients.iter_mut().for_each(|it| it.options = None);
+        for client in &mut entry.clients {
+            client.options = None;
+        }
         entry
     }
 
     /// A key for each client: the entry's path and the client's name.
     fn client_keys(&self) -> impl Iterator<Item = (&Path, &str)> {
         let path = &*self.location.written;
-        self.clients.iter().map(move |it| (path, &*it.name))
+        self.clients.iter().map(move |client| (path, &*client.name))
     }
 }
 
@@ -237,10 +254,10 @@ fn predecessors<'a>(
         entry.client_keys().any(|key| client_keys.contains(&key))
     };
     let mut found = earlier.to_vec();
-    if earlier.iter().any(|it| has_any(it, &own)) {
-        found.retain(|it| has_any(it, &own));
+    if earlier.iter().any(|entry| has_any(entry, &own)) {
+        found.retain(|entry| has_any(entry, &own));
     } else {
-        found.retain(|it| !has_any(it, named));
+        found.retain(|entry| !has_any(entry, named));
     }
     found
 }
@@ -299,7 +316,9 @@ fn extra_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
         }
     }
     names.sort_by_cached_key(|name| {
-        let runs = (name.as_bytes()).chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
+        let runs = name
+            .as_bytes()
+            .chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
         // A number with a leading zero counts as a fraction, and comes first whatever its length.
         let key = |run: &[u8]| match run[0] {
             b'1'..=b'9' => (b'1', run.len(), run.to_vec()),

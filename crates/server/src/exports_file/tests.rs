@@ -43,7 +43,7 @@ impl TestDir {
     fn read(&self, text: &str) -> Result<String, String> {
         let exports = self.exports(text);
         let lines = |diagnostics: &[Diagnostic]| {
-            String::from_iter(diagnostics.iter().map(|it| format!("{it}\n")))
+            String::from_iter(diagnostics.iter().map(|line| format!("{line}\n")))
         };
         match exports.errors() {
             [] => Ok(self.short(&format!("{}{exports}", lines(exports.warnings())))),
@@ -74,7 +74,8 @@ impl TestDir {
                 HostMatcher::new(node(number), &FakeResolver::default(), &|| false)
                     .is_excluded(exclusion)
             };
-            let numbers = String::from_iter((1..=3).filter(is_out).map(|it| it.to_string()));
+            let numbers =
+                String::from_iter((1..=3).filter(is_out).map(|number| number.to_string()));
             words.push(format!("!{}:{numbers}", exclusion.path.display()));
         }
         self.short(&words.join(" "))
@@ -227,7 +228,8 @@ fn only_what_cannot_be_served_is_left_out_and_its_hosts_get_nothing_wider() {
 fn no_typo_that_breaks_an_entry_lets_its_hosts_write() {
     const WIDER: &str = "~/a *(rw)\n~/a/in 192.0.2.0/24(rw)\n~/a/in ";
     const CLIENTS: &str = "node1(ro,sync) \\\n  -rw node2(ro) node3(ro)\n";
-    let (test_dir, resolver) = (TestDir::new(), FakeResolver::default());
+    let test_dir = TestDir::new();
+    let resolver = FakeResolver::default();
     let inner = Path::new(&test_dir.prefix()).join("a/in");
     for position in 0..CLIENTS.len() {
         let (before, after) = CLIENTS.split_at(position);
@@ -235,15 +237,20 @@ fn no_typo_that_breaks_an_entry_lets_its_hosts_write() {
         for after in inserted.chain([after[1..].to_owned()]) {
             let text = format!("{WIDER}{before}{after}");
             let exports = test_dir.exports(&text);
-            if !exports.files.entries.iter().any(|it| it.is_malformed) {
+            if !exports.files.entries.iter().any(|entry| entry.is_malformed) {
                 continue;
             }
             for number in 1..=3 {
                 let mut host = HostMatcher::new([192, 0, 2, number].into(), &resolver, &|| false);
                 let mut exclusions = exports.exclusions.iter();
-                let is_out = exclusions.any(|it| it.path == inner && host.is_excluded(it));
-                let mut own = exports.directories.iter().filter(|it| it.paths[0] == inner);
-                let rule = own.find_map(|it| Some(&it.rules[host.match_rules(&it.rules).ok()??]));
+                let is_out = exclusions
+                    .any(|exclusion| exclusion.path == inner && host.is_excluded(exclusion));
+                let mut own = exports
+                    .directories
+                    .iter()
+                    .filter(|dir| dir.paths[0] == inner);
+                let rule =
+                    own.find_map(|dir| Some(&dir.rules[host.match_rules(&dir.rules).ok()??]));
                 let only_reads = rule.is_some_and(|rule| !rule.options.writable);
                 assert!(is_out || only_reads, "node{number} can write with\n{text}");
             }
@@ -476,7 +483,7 @@ fn extra_files_follow_in_the_order_of_their_numbers() {
 #[test]
 fn a_slow_file_is_awaited_at_a_start_and_its_late_text_serves_no_later_reload() {
     let [starting, reloading] = [(); 2].map(|()| TestDir::new());
-    let [first, second] = [&starting, &reloading].map(|it| it.0.path().join("exports"));
+    let [first, second] = [&starting, &reloading].map(|dir| dir.0.path().join("exports"));
     for file in [&first, &second] {
         mkfifoat(CWD, file, Mode::RWXU).unwrap();
     }
@@ -488,7 +495,9 @@ fn a_slow_file_is_awaited_at_a_start_and_its_late_text_serves_no_later_reload() 
     fs::remove_file(&second).unwrap();
     reloading.write("exports", "~/a 192.0.2.2");
     let mut readings = std::iter::repeat_with(|| Exports::read_again(&second));
-    let reloaded = readings.find(|it| it.errors().is_empty()).unwrap();
+    let reloaded = readings
+        .find(|exports| exports.errors().is_empty())
+        .unwrap();
     assert!(reloaded.to_string().contains("192.0.2.2"), "{reloaded}");
 
     assert!(!start.is_finished());
@@ -506,7 +515,8 @@ fn reading_for_a_reload_leaves_the_directories_to_the_server() {
 
 #[test]
 fn no_corruption_of_an_exports_file_causes_a_panic() {
-    let (test_dir, mut rng) = (TestDir::new(), fastrand::Rng::with_seed(1));
+    let test_dir = TestDir::new();
+    let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..300 {
         let mut text: Vec<char> = FILE.chars().collect();
         for _ in 0..4 {

@@ -83,7 +83,8 @@ impl DirectoryLoader {
         let opened = self.open_guard.run((), move || reopener.reopen());
         let opened = opened.unwrap_or_else(|| Err(NO_ANSWER.into()));
         let error = opened.and_then(|directory| self.serve(directory)).err();
-        let (error, path) = (error.map(|it| it.to_string()), &self.reopener.path);
+        let error = error.map(|error| error.to_string());
+        let path = &self.reopener.path;
         match &error {
             None => info!("{path:?} is another directory than before, and is served"),
             Some(why) if error != self.error => {

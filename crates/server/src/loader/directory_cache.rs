@@ -49,15 +49,13 @@ impl DirectoryCache {
     /// Returns the directory that is open for `path`, and an export of it that has no clients yet.
     pub(super) fn export(&self, path: &Path) -> (Export, &OpenDirectory) {
         let directory = &self.open[path];
-        (
-            export_of(path, directory.fs(), directory.store.settings.key),
-            directory,
-        )
+        let key = directory.store.settings.key;
+        (export_of(path, directory.fs(), key), directory)
     }
 
     /// Whether any directory is known to be no longer at its path.
     pub(super) fn have_moved(&self) -> bool {
-        let open = self.open.iter().map(|(path, it)| (&**path, it.clone()));
+        let open = self.open.iter().map(|(path, dir)| (&**path, dir.clone()));
         self.check(open).values().any(|&is_there| !is_there)
     }
 
@@ -94,14 +92,17 @@ impl DirectoryCache {
                 closing.await_closing();
             }
         }
-        opened.retain(|_, it| !matches!(it, Err(OpenError::Locked)));
+        opened.retain(|_, result| !matches!(result, Err(OpenError::Locked)));
         opened.extend(self.open_anew(&locked, &installer.instance_opener));
 
         for (MountedPath { path, .. }, outcome) in opened {
             let outcome = outcome.map(|directory| self.insert(&path, directory));
             results.insert(path, outcome.map_err(|error| error.to_string()));
         }
-        for path in displaced.iter().filter(|it| self.open.contains_key(*it)) {
+        for path in displaced
+            .iter()
+            .filter(|path| self.open.contains_key(*path))
+        {
             info!("{path:?} is another directory than before, and is served");
         }
         results
@@ -128,23 +129,26 @@ impl DirectoryCache {
         let wanted: HashSet<&Path> = targets.iter().map(|target| &*target.path).collect();
         let open = self.open.iter();
         let open = open.filter(|(path, _)| wanted.contains(&***path));
-        let open = Vec::from_iter(open.map(|(path, it)| (path.clone(), it.clone())));
-        let closing = self.closing.iter().filter(|it| wanted.contains(&*it.path));
+        let open = Vec::from_iter(open.map(|(path, dir)| (path.clone(), dir.clone())));
+        let closing = self
+            .closing
+            .iter()
+            .filter(|dir| wanted.contains(&*dir.path));
         let reusable =
-            Vec::from_iter(closing.filter_map(|it| Some((it.path.clone(), it.reuse()?))));
+            Vec::from_iter(closing.filter_map(|dir| Some((dir.path.clone(), dir.reuse()?))));
         let all = open.iter().chain(&reusable);
-        let answers = self.check(all.map(|(path, it)| (&**path, it.clone())));
+        let answers = self.check(all.map(|(path, dir)| (&**path, dir.clone())));
         let is_there =
             |directory: &OpenDirectory| answers.get(&directory.store.boot) != Some(&false);
 
         let mut displaced = HashSet::new();
-        for (path, directory) in open.into_iter().filter(|(_, it)| !is_there(it)) {
+        for (path, directory) in open.into_iter().filter(|(_, dir)| !is_there(dir)) {
             self.open.remove(&path);
             self.closing.push(directory.into_closing(&path));
             self.have_changed = true;
             displaced.insert(path);
         }
-        for (path, directory) in reusable.into_iter().rev().filter(|(_, it)| is_there(it)) {
+        for (path, directory) in reusable.into_iter().rev().filter(|(_, dir)| is_there(dir)) {
             if !self.open.contains_key(&path) {
                 self.closing.retain(|closing| !closing.is(&directory));
                 self.insert(&path, directory);
@@ -159,7 +163,7 @@ impl DirectoryCache {
     }
 
     fn extend_waits(&mut self, is_awaited: impl Fn(&Path) -> bool) {
-        let awaited = self.closing.iter_mut().filter(|it| is_awaited(&it.path));
+        let awaited = self.closing.iter_mut().filter(|dir| is_awaited(&dir.path));
         awaited.for_each(ClosingDirectory::extend_wait);
     }
 
@@ -180,11 +184,9 @@ impl DirectoryCache {
         instance_opener: &InstanceOpener,
     ) -> HashMap<MountedPath, Result<OpenDirectory, OpenError>> {
         self.open_guard.run_all(targets.iter().map(|target| {
-            let (path, state, instance_opener) = (
-                target.path.clone(),
-                self.state.clone(),
-                instance_opener.clone(),
-            );
+            let path = target.path.clone();
+            let state = self.state.clone();
+            let instance_opener = instance_opener.clone();
             (target.clone(), move || {
                 open(&path, &state, &instance_opener)
             })

@@ -72,7 +72,7 @@ impl ExportsLoader {
         let known: HashSet<_> = before.warnings().iter().chain(before.errors()).collect();
         self.log(|diagnostic| !known.contains(diagnostic));
         let left_out: HashSet<_> = self.exports.left_out().collect();
-        for path in before.left_out().filter(|it| !left_out.contains(it)) {
+        for path in before.left_out().filter(|path| !left_out.contains(path)) {
             info!("{path:?} is no longer left out");
         }
     }
@@ -145,14 +145,14 @@ impl ExportsLoader {
             export.rules = directory
                 .rules
                 .iter()
-                .map(|it| self.restrict_on_loopback(it))
+                .map(|rule| self.restrict_on_loopback(rule))
                 .collect();
             export.served_from(open.store.clone())
         };
         let served = exports.directories.iter().map(export).collect();
         let mut table = self.installer.table(served, Advice::EXPORTS_FILE)?;
         table.exclusions = exports.exclusions.clone();
-        let mount_points = exports.directories.iter().flat_map(|it| &it.mount_points);
+        let mount_points = exports.directories.iter().flat_map(|dir| &dir.mount_points);
         table.mount_points = mount_points.cloned().collect();
         Ok(table)
     }

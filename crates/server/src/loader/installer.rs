@@ -89,7 +89,11 @@ impl TableInstaller {
     /// is used until [`Self::retry_unresolved`] succeeds.
     pub(super) fn install(&mut self, table: ExportTable) {
         let missing = self.resolve_nested(&table);
-        self.unresolved_table = (!missing.is_empty()).then(|| table.clone());
+        self.unresolved_table = if missing.is_empty() {
+            None
+        } else {
+            Some(table.clone())
+        };
         self.replace(table);
     }
 
@@ -98,7 +102,9 @@ impl TableInstaller {
     pub(super) fn install_if_resolved(&mut self, table: ExportTable) -> Result<(), PathBuf> {
         let earlier = self.resolved.clone();
         let mut missing = self.resolve_nested(&table).into_iter();
-        if let Some(nested) = missing.find(|it| !earlier.contains_key(&nested_key(&table, it))) {
+        if let Some(nested) =
+            missing.find(|nested| !earlier.contains_key(&nested_key(&table, nested)))
+        {
             self.resolved = earlier;
             return Err(table.exports[nested.outer].paths[0].join(nested.path));
         }
@@ -113,7 +119,9 @@ impl TableInstaller {
             return;
         };
         let earlier = self.resolved.clone();
-        self.unresolved_table = (!self.resolve_nested(&table).is_empty()).then(|| table.clone());
+        if !self.resolve_nested(&table).is_empty() {
+            self.unresolved_table = Some(table.clone());
+        }
         if self.resolved != earlier {
             self.replace(table);
         }

@@ -34,7 +34,7 @@ impl MountMonitor {
                     PollFd::new(&mounts, PollFlags::PRI),
                 ];
                 _ = poll(&mut sources, Some(&TICK));
-                let [is_stopped, have_changed] = sources.map(|it| !it.revents().is_empty());
+                let [is_stopped, have_changed] = sources.map(|source| !source.revents().is_empty());
                 if is_stopped {
                     return;
                 }

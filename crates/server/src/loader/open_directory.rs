@@ -61,7 +61,8 @@ impl OpenDirectory {
 impl ClosingDirectory {
     /// Takes the directory back into use, unless its last user has already dropped it.
     pub(super) fn reuse(&self) -> Option<OpenDirectory> {
-        let (store, fs) = (self.store.upgrade()?, self.fs.clone());
+        let store = self.store.upgrade()?;
+        let fs = self.fs.clone();
         Some(OpenDirectory { store, fs })
     }
 
@@ -83,7 +84,7 @@ impl ClosingDirectory {
 
 /// Whether `fs` is the directory that `path` leads to, without symlinks.
 pub(super) fn is_at(fs: &LocalFs, path: &Path) -> bool {
-    fs.is_in_place() && fs.path().is_ok_and(|it| it == path)
+    fs.is_in_place() && fs.path().is_ok_and(|actual| actual == path)
 }
 
 /// Fails unless `fs` is at `path`. Somebody may have put a symlink in the path since it was

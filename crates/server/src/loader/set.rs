@@ -30,7 +30,8 @@ impl SetLoader {
         default_advice: &'static Advice,
     ) -> Result<(), StartError> {
         Export::check_all(&exports)?;
-        let (mut served, mut entries) = (HashMap::new(), Vec::new());
+        let mut served = HashMap::new();
+        let mut entries = Vec::new();
         for export in exports {
             let store = self.store_for(&export)?;
             entries.push(export.served_from(store.clone()));

@@ -78,7 +78,7 @@ impl Clients {
             (Self::Anyone, _) => true,
             (Self::Network(own), Self::Network(other)) => own.contains(other),
             (Self::Network(own), Self::Host(addresses)) => {
-                addresses.iter().all(|it| own.contains(it))
+                addresses.iter().all(|address| own.contains(address))
             }
             _ => self == other,
         }
@@ -141,7 +141,11 @@ impl<'a> HostMatcher<'a> {
                 }
             }
         }
-        undecided.is_empty().then_some(None).ok_or(undecided)
+        if undecided.is_empty() {
+            Ok(None)
+        } else {
+            Err(undecided)
+        }
     }
 
     /// Whether `exclusion` applies to this host: the first of its clients that matches is left out,
@@ -196,13 +200,20 @@ impl<'a> HostMatcher<'a> {
     /// domain.
     fn is_member(&mut self, group: &str) -> MatchResult {
         let members = self.resolver.netgroup(group)?;
-        if members.iter().any(|it| it.parse() == Ok(self.address)) {
+        if members
+            .iter()
+            .any(|member| member.parse() == Ok(self.address))
+        {
             return Ok(true);
         }
         let names = self.names()?;
         let short = names.iter().filter_map(|name| name.split('.').next());
         let spellings: Vec<&str> = names.iter().map(String::as_str).chain(short).collect();
-        let is_ours = |it: &String| spellings.iter().any(|name| name.eq_ignore_ascii_case(it));
+        let is_ours = |member: &String| {
+            spellings
+                .iter()
+                .any(|name| name.eq_ignore_ascii_case(member))
+        };
         self.confirms_any(members.into_iter().filter(is_ours))
     }
 

@@ -76,7 +76,9 @@ impl SquashRules {
     /// Whether these rules could map a caller to [`NO_ID`].
     pub(crate) fn uses_invalid_id(&self) -> bool {
         let users = [self.squash_user, self.anonymous];
-        users.iter().any(|it| it.uid == NO_ID || it.gid == NO_ID)
+        users
+            .iter()
+            .any(|user| user.uid == NO_ID || user.gid == NO_ID)
             || self.squash_groups.contains(&NO_ID)
     }
 
@@ -140,14 +142,16 @@ impl SquashRules {
             NO_ID => self.anonymous.gid,
             gid => gid,
         };
-        let groups = match groups.iter().all(|&gid| group(gid) == gid) {
-            true => Groups::AsGiven(groups),
-            false => Groups::Mapped(groups.iter().map(|&gid| group(gid)).collect()),
+        let groups = if groups.iter().all(|&gid| group(gid) == gid) {
+            Groups::AsGiven(groups)
+        } else {
+            Groups::Mapped(groups.iter().map(|&gid| group(gid)).collect())
         };
         let is_demoted_root = self.squash == Squash::Root && claim.uid == 0;
-        let uid = match is_demoted_root {
-            true => self.squash_user.uid,
-            false => claim.uid,
+        let uid = if is_demoted_root {
+            self.squash_user.uid
+        } else {
+            claim.uid
         };
         let gid = group(claim.gid);
         Identity {

@@ -15,7 +15,8 @@ pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
     };
     let mut buffer: Vec<c_char> = vec![0; BUFFER_BYTES];
     let mut entry = MaybeUninit::<libc::hostent>::uninit();
-    let (mut found, mut failure) = (null_mut(), 0);
+    let mut found = null_mut();
+    let mut failure = 0;
     // SAFETY: each pointer is valid for its type, or for the length that follows it.
     unsafe {
         gethostbyaddr_r(
@@ -47,7 +48,7 @@ pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
 /// The hosts in a netgroup. A member with an empty host part is ignored, as exports(5) says.
 #[cfg(target_env = "gnu")]
 pub(super) fn netgroup_hosts(group: &str) -> Option<Vec<String>> {
-    use std::sync::{Mutex, PoisonError};
+    use parking_lot::Mutex;
 
     unsafe extern "C" {
         fn setnetgrent(group: *const c_char) -> c_int;
@@ -62,8 +63,9 @@ pub(super) fn netgroup_hosts(group: &str) -> Option<Vec<String>> {
     static CURSOR: Mutex<()> = Mutex::new(());
 
     let group = std::ffi::CString::new(group).ok()?;
-    let _cursor = CURSOR.lock().unwrap_or_else(PoisonError::into_inner);
-    let (mut hosts, [mut host, mut user, mut domain]) = (Vec::new(), [null_mut(); 3]);
+    let _cursor = CURSOR.lock();
+    let mut hosts = Vec::new();
+    let [mut host, mut user, mut domain] = [null_mut(); 3];
     // SAFETY: the cursor is ours, and each string is copied before the next call replaces it.
     unsafe {
         let exists = setnetgrent(group.as_ptr()) == 1;
@@ -84,15 +86,18 @@ pub(super) fn netgroup_hosts(_: &str) -> Option<Vec<String>> {
 /// All groups of a user. The list is empty if there is no such user.
 pub(super) fn groups_of(uid: u32) -> Option<Vec<u32>> {
     let mut buffer: Vec<c_char> = vec![0; BUFFER_BYTES];
-    let (mut entry, mut found) = (MaybeUninit::<libc::passwd>::uninit(), null_mut());
-    let (start, len) = (buffer.as_mut_ptr(), buffer.len());
+    let mut entry = MaybeUninit::<libc::passwd>::uninit();
+    let mut found = null_mut();
+    let start = buffer.as_mut_ptr();
+    let len = buffer.len();
     // SAFETY: each pointer is valid for its type, or for the length that follows it.
     let failure = unsafe { libc::getpwuid_r(uid, entry.as_mut_ptr(), start, len, &mut found) };
     // SAFETY: `found` is null, or points to `entry`, which the call has then filled.
     let Some(user) = (unsafe { found.as_ref() }) else {
         return matches!(failure, 0 | libc::ENOENT | libc::ESRCH).then(Vec::new);
     };
-    let (mut groups, mut count) = (vec![0; GROUPS_MAX], GROUPS_MAX as c_int);
+    let mut groups = vec![0; GROUPS_MAX];
+    let mut count = GROUPS_MAX as c_int;
     // SAFETY: the name lies in `buffer`, and `groups` has room for `count`.
     let listed =
         unsafe { libc::getgrouplist(user.pw_name, user.pw_gid, groups.as_mut_ptr(), &mut count) };

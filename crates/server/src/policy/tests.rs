@@ -25,7 +25,7 @@ impl Resolver for FakeResolver {
     fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, LookupFailed> {
         self.lookups.set(self.lookups.get() + 1);
         let number = name.trim_end_matches(".lab.example").strip_prefix("node");
-        let number = number.and_then(|it| it.parse().ok());
+        let number = number.and_then(|digits| digits.parse().ok());
         Ok(vec![node(number.ok_or(LookupFailed)?)])
     }
 

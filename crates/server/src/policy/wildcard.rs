@@ -1,18 +1,23 @@
 //! Host name patterns: `*`, `?` and `[a-z]` or `[^a-z]`, in either case. `*` also matches dots.
 
 pub(super) fn matches(pattern: &str, name: &str) -> bool {
-    let (pattern, name) = (pattern.to_ascii_lowercase(), name.to_ascii_lowercase());
-    let (mut pattern, mut name) = (pattern.as_bytes(), name.as_bytes());
+    let pattern = pattern.to_ascii_lowercase();
+    let name = name.to_ascii_lowercase();
+    let mut pattern = pattern.as_bytes();
+    let mut name = name.as_bytes();
     // On a mismatch, only the latest `*` needs to consume one more byte, so the time is at most
     // quadratic. This holds the pattern after that `*`, and the part of the name to retry.
     let mut star: Option<(&[u8], &[u8])> = None;
     while let [first, rest @ ..] = name {
         if let [b'*', after @ ..] = pattern {
-            (pattern, star) = (after, Some((after, rest)));
+            pattern = after;
+            star = Some((after, rest));
         } else if let Some(after) = match_one(pattern, *first) {
-            (pattern, name) = (after, rest);
+            pattern = after;
+            name = rest;
         } else if let Some((after, unmatched)) = star {
-            (pattern, name) = (after, unmatched);
+            pattern = after;
+            name = unmatched;
             star = unmatched.get(1..).map(|rest| (after, rest));
         } else {
             return false;
@@ -27,7 +32,7 @@ fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
     if first != b'[' {
         return (first == b'?' || first == byte).then_some(rest);
     }
-    let (class, rest) = rest.split_at(rest.iter().position(|&it| it == b']')?);
+    let (class, rest) = rest.split_at(rest.iter().position(|&byte| byte == b']')?);
     let negated = class.strip_prefix(b"^");
     (class_has(negated.unwrap_or(class), byte) != negated.is_some()).then_some(&rest[1..])
 }

@@ -60,10 +60,12 @@ impl Server {
         let entries = ProgramEntry::all(self.addresses(), self.ports().tcp, self.serves_tcp);
         let owns_port_everywhere = self.addresses().iter().any(IpAddr::is_unspecified);
         let mechanism = match Registration::new(&entries, owns_port_everywhere)? {
-            Some(_held) => Mechanism::Registration { _held },
+            Some(registration) => Mechanism::Registration {
+                _held: registration,
+            },
             None => {
-                let _held = BuiltinRpcbind::start(self.rpc(), self.addresses(), entries)?;
-                Mechanism::BuiltinRpcbind { _held }
+                let builtin = BuiltinRpcbind::start(self.rpc(), self.addresses(), entries)?;
+                Mechanism::BuiltinRpcbind { _held: builtin }
             }
         };
         Ok(Announcement(mechanism))
@@ -94,7 +96,7 @@ impl ProgramEntry {
         let nfs = nfs.into_iter().filter(|_| has_nfs);
         let has_ipv4 = addresses
             .iter()
-            .any(|it| it.is_ipv4() || it.is_unspecified());
+            .any(|ip| ip.is_ipv4() || ip.is_unspecified());
         let has_ipv6 = addresses.iter().any(IpAddr::is_ipv6);
         let wildcards = [
             has_ipv4.then_some(IpAddr::from([0u8; 4])),

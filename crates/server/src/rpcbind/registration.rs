@@ -48,8 +48,8 @@ impl Registration {
     ) -> Result<(), AnnounceError> {
         let dump = call(rpcbind, &Dump).await.map_err(AnnounceError::Rpcbind)?;
         let present = mappings(&dump).map_err(AnnounceError::Rpcbind)?;
-        let is_nfs = |it: &&Mapping| [v3::PROGRAM, mount::PROGRAM].contains(&it.program);
-        let is_foreign = |it: &&Mapping| it.address.port() != Some(entries[0].port);
+        let is_nfs = |mapping: &&Mapping| [v3::PROGRAM, mount::PROGRAM].contains(&mapping.program);
+        let is_foreign = |mapping: &&Mapping| mapping.address.port() != Some(entries[0].port);
         if let Some(other) = present.iter().filter(is_nfs).find(is_foreign) {
             return Err(AnnounceError::Taken {
                 program: other.program,
@@ -58,7 +58,7 @@ impl Registration {
             });
         }
         for entry in entries {
-            let is_new = !present.iter().any(|it| is_same(it, entry));
+            let is_new = !present.iter().any(|mapping| is_same(mapping, entry));
             if is_new {
                 set(rpcbind, entry).await.map_err(AnnounceError::Rpcbind)?;
             }
@@ -74,8 +74,9 @@ impl Registration {
         let dump = call(rpcbind, &Dump).await?;
         let present = mappings(&dump)?;
         for entry in &self.0 {
-            let is_ours =
-                |it: &Mapping| is_same(it, entry) && it.address.port() == Some(entry.port);
+            let is_ours = |mapping: &Mapping| {
+                is_same(mapping, entry) && mapping.address.port() == Some(entry.port)
+            };
             if present.iter().any(is_ours) {
                 call(rpcbind, &Unset(entry.mapping())).await?;
             }

@@ -127,8 +127,8 @@ fn answer(
     // Like rpcbind, ignore the version that is asked for, so that the program itself can tell the
     // client which versions it has.
     let port = |program, netid| {
-        let is_it = |it: &&ProgramEntry| it.program == program && it.netid == netid;
-        entries.iter().find(is_it).map(|it| it.port)
+        let is_wanted = |entry: &&ProgramEntry| entry.program == program && entry.netid == netid;
+        entries.iter().find(is_wanted).map(|entry| entry.port)
     };
     Ok(match (procedure.version, procedure.number) {
         (_, NULL) => Message::new(),
@@ -146,10 +146,10 @@ fn answer(
             address.as_bytes().to_message()
         }
         (2, Dump::NUMBER) => {
-            let on_ipv4 = entries.iter().filter(|it| it.netid == "tcp");
-            let ports = on_ipv4.map(|it| GetPort {
-                port: it.port.into(),
-                ..GetPort::tcp(it.program, it.version)
+            let on_ipv4 = entries.iter().filter(|entry| entry.netid == "tcp");
+            let ports = on_ipv4.map(|entry| GetPort {
+                port: entry.port.into(),
+                ..GetPort::tcp(entry.program, entry.version)
             });
             List(ports.collect()).to_message()
         }
@@ -269,10 +269,8 @@ mod tests {
             3
         );
 
-        let (socket, query) = (
-            UdpSocket::bind((LOOPBACK, 0)).unwrap(),
-            GetPort::tcp(v3::PROGRAM, 3),
-        );
+        let socket = UdpSocket::bind((LOOPBACK, 0)).unwrap();
+        let query = GetPort::tcp(v3::PROGRAM, 3);
         let header = |xid, procedure| {
             let credential = Credential::None;
             CallHeader {

@@ -57,7 +57,8 @@ pub(super) fn find(origin: Origin) -> Option<Vec<u32>> {
 }
 
 fn find_one(protocol: Protocol, local: SocketAddr, peer: SocketAddr) -> Option<Vec<u32>> {
-    let (local, peer) = (canonical(local), canonical(peer));
+    let local = canonical(local);
+    let peer = canonical(peer);
     let owners_among = |sockets: Vec<SocketInfo>| owners(&sockets, protocol, local, peer);
     let owners = match sock_diag::sockets(protocol, local, peer) {
         Ok(sockets) => owners_among(sockets),
@@ -170,9 +171,14 @@ mod tests {
 
     /// Checks that both ways to ask the kernel name this user, and find the same socket.
     fn assert_is_ours(protocol: Protocol, local: SocketAddr, peer: SocketAddr) {
-        let (local, peer) = (canonical(local), canonical(peer));
+        let local = canonical(local);
+        let peer = canonical(peer);
         let asked = sock_diag::sockets(protocol, local, peer).unwrap();
-        assert!(asked.iter().all(|it| it.bound.port() == peer.port()));
+        assert!(
+            asked
+                .iter()
+                .all(|socket| socket.bound.port() == peer.port())
+        );
         let uid = rustix::process::geteuid().as_raw();
         assert!(
             owners(&asked, protocol, local, peer)
@@ -182,7 +188,7 @@ mod tests {
         let is_listed = |_| {
             proc_net::sockets(protocol)
                 .iter()
-                .any(|it| asked.contains(it))
+                .any(|socket| asked.contains(socket))
         };
         assert!((0..100).any(is_listed));
     }

@@ -35,7 +35,7 @@ pub(super) fn sockets(
         // Try an exact lookup first. It finds nothing if the socket is bound to a device, or if the
         // kernel module is missing, and then a dump follows.
         Protocol::Tcp => match query.ask(&netlink) {
-            Ok(found) if found.iter().any(|it| it.remote == local) => return Ok(found),
+            Ok(found) if found.iter().any(|socket| socket.remote == local) => return Ok(found),
             _ => {}
         },
         Protocol::Udp => query.remote.set_port(0),
@@ -62,7 +62,8 @@ struct Query {
 impl Query {
     fn ask(self, mut netlink: &socket2::Socket) -> io::Result<Vec<SocketInfo>> {
         netlink.send(&self.encode())?;
-        let (mut found, mut buffer) = (Vec::new(), vec![0; DATAGRAM_BYTES_MAX]);
+        let mut found = Vec::new();
+        let mut buffer = vec![0; DATAGRAM_BYTES_MAX];
         loop {
             let len = netlink.read(&mut buffer)?;
             let mut datagram = &buffer[..len];
