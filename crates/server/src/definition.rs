@@ -183,7 +183,7 @@ impl Export {
 
     /// The settings with which to open the back end. `earlier` is the back end of the export that
     /// this one replaces, whose key is kept if this one has none.
-    pub(crate) fn store_settings(&self, earlier: Option<&Store>) -> io::Result<StoreSettings> {
+    pub(crate) fn instance_settings(&self, earlier: Option<&Store>) -> io::Result<StoreSettings> {
         let key = self.key.or(earlier.map(|store| store.settings.key));
         let path_hash = SipHasher24::new().hash(self.path().as_os_str().as_bytes());
         Ok(StoreSettings {
@@ -205,7 +205,7 @@ impl Export {
         earlier: Option<&Store>,
         closers: Option<Workers>,
     ) -> io::Result<Store> {
-        Store::new((self.backend)(), self.store_settings(earlier)?, closers)
+        Store::new((self.backend)(), self.instance_settings(earlier)?, closers)
     }
 
     /// Makes the export's entry for a table, from a back end that [`Self::open`] returned.

@@ -182,10 +182,10 @@ impl Server {
         // A parameter would be dropped after that guard, so move the loader into a local.
         let loader = loader;
         let service = loader.installer().service.clone();
-        let bound = listen.bind(&service)?;
+        let listeners = listen.bind(&service)?;
         let metrics = service.metrics();
-        bound.rpc.spawn(service.state().run());
-        bound
+        listeners.rpc.spawn(service.state().run());
+        listeners
             .rpc
             .spawn(wait_for_back_ends.0.stalls.clone().run(metrics.clone()));
         let follows_mounts = !matches!(loader, Loader::Set(_));
@@ -199,19 +199,19 @@ impl Server {
         };
         Ok(Self {
             _mount_monitor: mount_monitor,
-            health_check: Arc::new(bound.rpc.pulse()),
+            health_check: Arc::new(listeners.rpc.pulse()),
             event_loops: EventLoops {
-                rpc: Some(bound.rpc),
+                rpc: Some(listeners.rpc),
                 state: service.state(),
             },
             loader,
             wait_for_back_ends,
             metrics,
-            addresses: bound.addresses,
-            ports: bound.ports,
+            addresses: listeners.addresses,
+            ports: listeners.ports,
             serves_tcp: listen.includes(Transport::Tcp),
-            providers: bound.providers,
-            skipped: bound.skipped,
+            providers: listeners.providers,
+            skipped: listeners.skipped,
             squash_user,
         })
     }

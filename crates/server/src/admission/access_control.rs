@@ -158,8 +158,8 @@ impl AccessControl {
         let Some(old) = cached.filter(CachedAdmission::has_expired) else {
             return;
         };
-        let own = peer_access.clone();
-        let renewal = self.name_lookups.run(move || own.renew(&old.admission));
+        let owned = peer_access.clone();
+        let renewal = self.name_lookups.run(move || owned.renew(&old.admission));
         if timeout(RENEWAL_WAIT, renewal).await.is_err()
             && let Some(cached) = &mut *peer_access.cached.lock()
             && cached.has_expired()

@@ -32,8 +32,8 @@ impl MountSnapshot {
     pub(super) fn refresh<'a>(&self, paths: impl Iterator<Item = &'a Path> + Clone) -> Self {
         static GUARD: HangGuard<PathBuf, Option<MountInfo>> = HangGuard::for_quick_tasks();
         let mut mounts = GUARD.run_all(paths.clone().map(|path| {
-            let own = path.to_owned();
-            (path.to_owned(), move || mount_of(&own))
+            let owned = path.to_owned();
+            (path.to_owned(), move || mount_of(&owned))
         }));
         let silent = Vec::from_iter(paths.filter(|path| !mounts.contains_key(*path)));
         let known = silent

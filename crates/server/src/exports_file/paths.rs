@@ -43,8 +43,8 @@ impl EntryPath {
         static GUARD: HangGuard<PathBuf, EntryPath> = HangGuard::for_quick_tasks();
         let paths = Vec::from_iter(paths);
         let mut found = GUARD.run_all(paths.iter().map(|written| {
-            let own = written.clone();
-            let resolve = move || Self::resolve_with(&own, |path| path.read_link().ok());
+            let owned = written.clone();
+            let resolve = move || Self::resolve_with(&owned, |path| path.read_link().ok());
             (written.clone(), resolve)
         }));
         for written in paths {
@@ -112,8 +112,8 @@ pub(crate) fn find_directory(path: &Path) -> io::Result<()> {
 /// Whether `path` is a directory. `false` if its file system does not answer.
 pub(super) fn is_directory(path: &Path) -> bool {
     static GUARD: HangGuard<PathBuf, bool> = HangGuard::for_quick_tasks();
-    let own = path.to_owned();
-    GUARD.run(path.to_owned(), move || own.is_dir()) == Some(true)
+    let owned = path.to_owned();
+    GUARD.run(path.to_owned(), move || owned.is_dir()) == Some(true)
 }
 
 /// Finds the mount that `path` is on. This blocks on the file systems above `path`.

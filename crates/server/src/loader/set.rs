@@ -33,7 +33,7 @@ impl SetLoader {
         let mut served = HashMap::new();
         let mut entries = Vec::new();
         for export in exports {
-            let store = self.store_for(&export)?;
+            let store = self.instance_for(&export)?;
             entries.push(export.served_from(store.clone()));
             served.insert(export.path().to_owned(), (export, store));
         }
@@ -47,12 +47,12 @@ impl SetLoader {
     }
 
     /// Reuses the back end of the same export if its settings are unchanged, or else opens one.
-    fn store_for(&self, export: &Export) -> Result<Arc<Store>, StartError> {
+    fn instance_for(&self, export: &Export) -> Result<Arc<Store>, StartError> {
         let same_path = self.served.get(export.path());
         let earlier = same_path.filter(|(earlier, _)| export.is_same_export_as(earlier));
         let earlier = earlier.map(|(_, store)| store);
         if let Some(store) = earlier
-            && store.settings == export.store_settings(Some(store))?
+            && store.settings == export.instance_settings(Some(store))?
         {
             return Ok(store.clone());
         }

@@ -1,8 +1,8 @@
 //! Tells clients the server's port through rpcbind (RFC 1833). The server registers with the
 //! machine's rpcbind, or else answers on port 111 itself.
 
+mod builtin;
 mod registration;
-mod responder;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -10,8 +10,8 @@ use std::net::{IpAddr, SocketAddr};
 use flitfs_nfs::rpcbind::{Mapping, UniversalAddress};
 use flitfs_nfs::{mount, v3, v4};
 
+use self::builtin::BuiltinRpcbind;
 use self::registration::Registration;
-use self::responder::BuiltinRpcbind;
 use crate::Server;
 
 /// While this exists, `showmount` and NFSv3 mounts can find the server without being told its port.

@@ -42,18 +42,18 @@ impl BuiltinRpcbind {
     ) -> Result<Self, AnnounceError> {
         let (_serving, serving) = watch::channel(());
         let service = Arc::new(RpcbindService { entries, serving });
-        let mut responder = Self {
+        let mut builtin = Self {
             listeners: Vec::new(),
             _serving,
         };
         for addr in addrs {
             let failed = |source| AnnounceError::Port { addr, source };
             let tcp = server.listen_tcp(service.clone(), addr);
-            responder.listeners.push(tcp.map_err(failed)?);
+            builtin.listeners.push(tcp.map_err(failed)?);
             let udp = server.listen_udp(service.clone(), addr);
-            responder.listeners.push(udp.map_err(failed)?);
+            builtin.listeners.push(udp.map_err(failed)?);
         }
-        Ok(responder)
+        Ok(builtin)
     }
 }
 
@@ -245,11 +245,11 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn both_transports_are_served_until_the_responder_is_dropped() {
+    async fn the_builtin_rpcbind_serves_tcp_and_udp_until_it_is_dropped() {
         let server = Server::new().unwrap();
         let any_port = std::iter::once((LOOPBACK, 0).into());
-        let responder = BuiltinRpcbind::listen(&server, any_port, entries()).unwrap();
-        let [tcp, udp] = [0, 1].map(|at| responder.listeners[at].local_addr());
+        let builtin = BuiltinRpcbind::listen(&server, any_port, entries()).unwrap();
+        let [tcp, udp] = [0, 1].map(|at| builtin.listeners[at].local_addr());
 
         let mut idle = TcpStream::connect(tcp).unwrap();
         let client = Client::connect(tcp, Config::default()).await.unwrap();
@@ -291,7 +291,7 @@ mod tests {
         assert_eq!(socket.recv(&mut reply).unwrap(), 28);
         assert_eq!((reply[3], &reply[24..28]), (2, &[0, 0, 8, 1][..]));
 
-        drop(responder);
+        drop(builtin);
         TcpListener::bind(tcp).unwrap();
         idle.set_read_timeout(Some(LIFETIME / 2)).unwrap();
         assert_eq!(idle.read(&mut reply).unwrap(), 0);
