@@ -20,7 +20,7 @@ use crate::loader::{DirectoryLoader, ExportsLoader, SetLoader, TableInstaller};
 use crate::policy::{Advice, Clients, ManagedGroups, Options, Squash, User};
 use crate::random::random;
 use crate::server::{Loader, Server};
-use crate::service::Nfs;
+use crate::service::NfsService;
 use crate::state::State;
 use crate::{Export, Exports, StartError};
 
@@ -80,7 +80,7 @@ impl Builder {
         let mut loader = SetLoader::new(self.installer(key)?);
         let export = self.export(fs, &options).key(key);
         loader.load(vec![export], Advice::BUILDER)?;
-        let squash_user = options.identities.squash_user();
+        let squash_user = options.squash_rules.squash_user();
         Server::start(Loader::Set(loader), &self.listen, squash_user)
     }
 
@@ -118,7 +118,7 @@ impl Builder {
         self.check()?;
         let options = self.options()?;
         let key = self.key_or_random()?;
-        let squash_user = options.identities.squash_user();
+        let squash_user = options.squash_rules.squash_user();
         let settings = self.clone();
         let export = move |fs| settings.export(fs, &options);
         let mut loader = DirectoryLoader::new(self.installer(key)?, path, export, Box::new(reopen));
@@ -156,7 +156,7 @@ impl Builder {
 
     /// Builds the service that [`Self::start`] would run, without sockets or event loops.
     #[cfg(any(test, fuzzing))]
-    pub(crate) fn service<F: FileSystem>(&self, fs: Arc<F>) -> Result<Nfs, StartError> {
+    pub(crate) fn service<F: FileSystem>(&self, fs: Arc<F>) -> Result<NfsService, StartError> {
         self.check()?;
         self.serve(self.table(fs)?)
     }
@@ -180,9 +180,9 @@ impl Builder {
         ))
     }
 
-    fn serve(&self, table: ExportTable) -> Result<Nfs, StartError> {
+    fn serve(&self, table: ExportTable) -> Result<NfsService, StartError> {
         let state = State::new(self.lease, self.client_records.clone())?;
-        Ok(Nfs::new(
+        Ok(NfsService::new(
             AccessControl::new(table, self.trusts_rdma),
             Arc::new(state),
             self.manages_gids.then(ManagedGroups::default),

@@ -13,7 +13,7 @@ use flitfs_runtime::Workers;
 use siphasher::sip::SipHasher24;
 
 use crate::StartError;
-use crate::export::{self, Backend, Store, StoreSettings};
+use crate::export::{self, Backend, BackendInstance, InstanceSettings};
 use crate::policy::{Clients, Options, Rule, Squash, User};
 use crate::random::random;
 
@@ -153,10 +153,10 @@ impl Export {
         }
         let serving = User::current().uid;
         for Rule { options, .. } in &self.rules {
-            let identities = &options.identities;
-            let squash = options.identities.squash_user().uid;
-            let creates_as_squash_user = options.writable && identities.squash() == Squash::All;
-            if identities.uses_invalid_id() {
+            let squash_rules = &options.squash_rules;
+            let squash = options.squash_rules.squash_user().uid;
+            let creates_as_squash_user = options.writable && squash_rules.squash() == Squash::All;
+            if squash_rules.uses_invalid_id() {
                 return Err(self.error("4294967295 is no user or group"));
             } else if creates_as_squash_user && !self.acts_as_caller && squash != serving {
                 return Err(self.error(StartError::CannotActAs { serving, squash }));
@@ -183,10 +183,13 @@ impl Export {
 
     /// The settings with which to open the back end. `earlier` is the back end of the export that
     /// this one replaces, whose key is kept if this one has none.
-    pub(crate) fn instance_settings(&self, earlier: Option<&Store>) -> io::Result<StoreSettings> {
-        let key = self.key.or(earlier.map(|store| store.settings.key));
+    pub(crate) fn instance_settings(
+        &self,
+        earlier: Option<&BackendInstance>,
+    ) -> io::Result<InstanceSettings> {
+        let key = self.key.or(earlier.map(|instance| instance.settings.key));
         let path_hash = SipHasher24::new().hash(self.path().as_os_str().as_bytes());
-        Ok(StoreSettings {
+        Ok(InstanceSettings {
             key: key.map_or_else(random, Ok)?,
             acts_as_caller: self.acts_as_caller,
             // A local file has the same id in every export. Local exports therefore share one id
@@ -202,23 +205,23 @@ impl Export {
 
     pub(crate) fn open(
         &self,
-        earlier: Option<&Store>,
+        earlier: Option<&BackendInstance>,
         closers: Option<Workers>,
-    ) -> io::Result<Store> {
-        Store::new((self.backend)(), self.instance_settings(earlier)?, closers)
+    ) -> io::Result<BackendInstance> {
+        BackendInstance::new((self.backend)(), self.instance_settings(earlier)?, closers)
     }
 
     /// Makes the export's entry for a table, from a back end that [`Self::open`] returned.
-    pub(crate) fn served_from(&self, store: Arc<Store>) -> export::ServedExport {
+    pub(crate) fn served_from(&self, instance: Arc<BackendInstance>) -> export::ServedExport {
         if self.rules.is_empty() {
             let for_own_users = self.clone().client(Clients::OwnUsers, Options::new());
-            return for_own_users.served_from(store);
+            return for_own_users.served_from(instance);
         }
         export::ServedExport {
             paths: self.paths.clone(),
             has_real_path: self.has_real_path,
             rules: self.rules.clone(),
-            store,
+            instance,
         }
     }
 }

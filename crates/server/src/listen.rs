@@ -9,7 +9,7 @@ use flitfs_rpc::rdma::{self, Fabric, Provider};
 use flitfs_rpc::server::{self as rpc, Limits};
 
 use crate::StartError;
-use crate::service::Nfs;
+use crate::service::NfsService;
 
 /// Where a server is to listen, and with how much memory for its calls.
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl ListenConfig {
         Ok(())
     }
 
-    pub(crate) fn bind(&self, service: &Arc<Nfs>) -> Result<Listeners, StartError> {
+    pub(crate) fn bind(&self, service: &Arc<NfsService>) -> Result<Listeners, StartError> {
         // A port that the kernel chose on the first address may be taken on the next, so try again
         // if that happens.
         for _ in 1..BIND_ATTEMPTS_MAX {
@@ -83,7 +83,7 @@ impl ListenConfig {
         self.bind_once(service)
     }
 
-    fn bind_once(&self, service: &Arc<Nfs>) -> Result<Listeners, StartError> {
+    fn bind_once(&self, service: &Arc<NfsService>) -> Result<Listeners, StartError> {
         let mut limits = Limits::default();
         limits.memory = self.memory;
         let rpc = rpc::Server::with_limits(limits)?;
@@ -150,7 +150,7 @@ impl ListenConfig {
     fn bind_provider(
         &self,
         rpc: &rpc::Server,
-        service: &Arc<Nfs>,
+        service: &Arc<NfsService>,
         provider: Provider,
         addresses: &[IpAddr],
         ports: &mut Ports,
@@ -189,7 +189,7 @@ impl ListenConfig {
     fn bind_rdma(
         &self,
         rpc: &rpc::Server,
-        service: &Arc<Nfs>,
+        service: &Arc<NfsService>,
         provider: Provider,
         ip: IpAddr,
         ports: &mut Ports,

@@ -199,7 +199,7 @@ impl Server {
         };
         Ok(Self {
             _mount_monitor: mount_monitor,
-            health_check: Arc::new(listeners.rpc.pulse()),
+            health_check: Arc::new(listeners.rpc.health_check()),
             event_loops: EventLoops {
                 rpc: Some(listeners.rpc),
                 state: service.state(),

@@ -27,10 +27,10 @@ use crate::v3::{self, V3};
 use crate::v4::{self, V4};
 
 /// Serves NFSv3, NFSACL, NFSv4 and MOUNT.
-pub(crate) struct Nfs {
+pub(crate) struct NfsService {
     programs: Vec<Program<Protocol>>,
     access_control: AccessControl,
-    shared: CommonState,
+    common: CommonState,
     state: Arc<State>,
     groups: Option<ManagedGroups>,
     v3: V3,
@@ -48,7 +48,7 @@ pub(crate) struct ConnectionState {
     rejection: Option<Rejection>,
 }
 
-impl Nfs {
+impl NfsService {
     pub(crate) fn new(
         access_control: AccessControl,
         state: Arc<State>,
@@ -58,7 +58,7 @@ impl Nfs {
         Self {
             programs: programs(nfs_on_tcp),
             access_control,
-            shared: CommonState::new(state.clone()),
+            common: CommonState::new(state.clone()),
             groups,
             v3: V3::new(),
             v4: V4::new(state.clone()),
@@ -70,12 +70,12 @@ impl Nfs {
     }
 
     pub(crate) fn with_metrics(mut self, metrics: Option<Arc<Metrics>>) -> Self {
-        self.shared.metrics = metrics;
+        self.common.metrics = metrics;
         self
     }
 
     pub(crate) fn metrics(&self) -> Option<Arc<Metrics>> {
-        self.shared.metrics.clone()
+        self.common.metrics.clone()
     }
 
     pub(crate) fn state(&self) -> Arc<State> {
@@ -124,7 +124,7 @@ impl Nfs {
             _ => None,
         };
         let request = RequestContext::new(
-            &self.shared,
+            &self.common,
             &admission.view,
             call.credential,
             groups.as_deref(),
@@ -150,7 +150,7 @@ impl Nfs {
         let peer_access = &connection.peer_access;
         let tag = demand.account.map(|account| Account::from(account).export);
         let admitting = async {
-            let admission = self.access_control.judge(peer_access).await;
+            let admission = self.access_control.evaluate(peer_access).await;
             // An NFS call that names no export, such as a lease renewal, waits for none.
             if tag.is_none() && protocol != Protocol::Mount {
                 return admission;
@@ -181,12 +181,12 @@ impl Nfs {
     /// only want to know what a port serves.
     fn log_refusal(&self, peer: &Peer, procedure: Procedure, why: impl Display) {
         if procedure.number != NULL {
-            self.shared.refusals.log(peer.addr.ip(), why);
+            self.common.refusals.log(peer.addr.ip(), why);
         }
     }
 }
 
-impl Service for Nfs {
+impl Service for NfsService {
     type Session = ConnectionState;
     type Handler = Protocol;
 
@@ -195,9 +195,9 @@ impl Service for Nfs {
     }
 
     async fn admit(&self, peer: &Peer) -> Option<ConnectionState> {
-        let peer_access = self.access_control.issue(*peer);
+        let peer_access = self.access_control.register(*peer);
         let admission = self
-            .with_leases_paused(peer, self.access_control.judge(&peer_access))
+            .with_leases_paused(peer, self.access_control.evaluate(&peer_access))
             .await;
         let rejection = match (admission.denial, peer.transport) {
             (None, _) => None,
@@ -212,7 +212,7 @@ impl Service for Nfs {
             }
             // RDMA can reject the connection itself.
             (Some(denial), Transport::Rdma(_)) => {
-                self.shared.refusals.log(peer.addr.ip(), denial);
+                self.common.refusals.log(peer.addr.ip(), denial);
                 return None;
             }
         };
@@ -237,7 +237,7 @@ impl Service for Nfs {
         call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
-        let metrics = self.shared.metrics.as_ref();
+        let metrics = self.common.metrics.as_ref();
         let timer = metrics.map(|metrics| metrics.start_call(call.procedure, results));
         let outcome = self.serve(connection, protocol, call, results).await;
         if let Some(timer) = timer {
@@ -247,7 +247,7 @@ impl Service for Nfs {
     }
 
     fn unserved(&self, connection: &ConnectionState, procedure: Procedure, refusal: Refusal) {
-        if let Some(metrics) = &self.shared.metrics {
+        if let Some(metrics) = &self.common.metrics {
             let none = Message::default();
             metrics
                 .start_call(procedure, &none)
@@ -307,7 +307,7 @@ impl Service for Nfs {
     }
 
     fn traffic(&self) -> Option<Arc<Traffic>> {
-        Some(self.shared.metrics.as_ref()?.traffic.clone())
+        Some(self.common.metrics.as_ref()?.traffic.clone())
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tracing::{info, warn};
 
-use crate::export::Store;
+use crate::export::BackendInstance;
 use crate::metrics::Metrics;
 
 /// Tells which of a server's exports are stalled. An export is stalled once a call has waited 5
@@ -23,7 +23,7 @@ pub struct Stalls {
 /// even after it is withdrawn.
 struct WatchedExport {
     path: PathBuf,
-    store: Weak<Store>,
+    instance: Weak<BackendInstance>,
     is_stalled: bool,
 }
 
@@ -48,10 +48,10 @@ impl Stalls {
         wanted.map(|export| export.path.clone()).collect()
     }
 
-    pub(crate) fn watch(&self, path: &Path, store: &Arc<Store>) {
+    pub(crate) fn watch(&self, path: &Path, instance: &Arc<BackendInstance>) {
         self.watched.lock().push(WatchedExport {
             path: path.to_owned(),
-            store: Arc::downgrade(store),
+            instance: Arc::downgrade(instance),
             is_stalled: false,
         });
     }
@@ -79,11 +79,14 @@ impl WatchedExport {
             info!("{path:?} answers again");
         }
         self.is_stalled = is_stalled;
-        self.store.upgrade().is_some()
+        self.instance.upgrade().is_some()
     }
 
     fn has_waited(&self, time: Duration) -> bool {
-        let waited = self.store.upgrade().and_then(|store| store.stall());
+        let waited = self
+            .instance
+            .upgrade()
+            .and_then(|instance| instance.stall());
         waited.is_some_and(|waited| waited >= time)
     }
 }
@@ -91,5 +94,5 @@ impl WatchedExport {
 const INTERVAL: Duration = Duration::from_secs(1);
 const STALLED_AFTER: Duration = Duration::from_secs(5);
 /// How long a call must have waited to count as unanswered at shutdown. A server that stops waits
-/// longer than this for a call, even after [`Store::stall`] has rounded the wait down.
+/// longer than this for a call, even after [`BackendInstance::stall`] has rounded the wait down.
 const UNANSWERED_AFTER: Duration = Duration::from_secs(2);

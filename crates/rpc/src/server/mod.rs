@@ -119,7 +119,7 @@ impl Server {
     }
 
     /// A health check of the event loops.
-    pub fn pulse(&self) -> HealthCheck {
+    pub fn health_check(&self) -> HealthCheck {
         HealthCheck::new(self.loops.handles().to_vec())
     }
 

@@ -69,7 +69,7 @@ impl AccessControl {
     }
 
     /// Registers a new connection.
-    pub(crate) fn issue(&self, peer: Peer) -> Arc<PeerAccess> {
+    pub(crate) fn register(&self, peer: Peer) -> Arc<PeerAccess> {
         let peer_access = Arc::new(PeerAccess {
             peer,
             port: port_of(&peer, self.trusts_rdma),
@@ -88,7 +88,7 @@ impl AccessControl {
     }
 
     /// Returns the peer's admission, after computing or renewing it if necessary.
-    pub(crate) async fn judge(&self, peer_access: &Arc<PeerAccess>) -> Arc<Admission> {
+    pub(crate) async fn evaluate(&self, peer_access: &Arc<PeerAccess>) -> Arc<Admission> {
         let _evaluating = peer_access.evaluating.lock().await;
         self.renew_if_expired(peer_access).await;
         loop {
@@ -117,7 +117,7 @@ impl AccessControl {
             if Arc::ptr_eq(&self.table(), &admission.view.table) {
                 replaced.await;
             }
-            admission = self.judge(peer_access).await;
+            admission = self.evaluate(peer_access).await;
         }
         admission
     }
@@ -282,14 +282,14 @@ mod tests {
         let [member, former] = ["192.0.2.1:5000", "192.0.2.2:5000"].map(addr);
         let access_control = access_control(vec![export("/a", rule(member.ip().into(), true))]);
         let admitted = access_control
-            .judge(&access_control.issue(roce(member)))
+            .evaluate(&access_control.register(roce(member)))
             .await;
         assert!(admitted.denial.is_none());
-        let peer_access = access_control.issue(roce(former));
+        let peer_access = access_control.register(roce(former));
         *peer_access.cached.lock() = Some(CachedAdmission {
             admission: admitted,
             expires: Some(Instant::now()),
         });
-        assert!(access_control.judge(&peer_access).await.denial.is_some());
+        assert!(access_control.evaluate(&peer_access).await.denial.is_some());
     }
 }

@@ -117,7 +117,7 @@ impl Admission {
             user.get() == Some(Ok(()))
         };
         let mut host = HostMatcher::new(address, resolver, &is_own_user);
-        let choices = Vec::from_iter(
+        let rule_matches = Vec::from_iter(
             table
                 .exports
                 .iter()
@@ -125,7 +125,7 @@ impl Admission {
         );
         let mut excluded = Vec::from_iter(0..table.exclusions.len());
         excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
-        let view = ExportView::new(table, address, port, &choices, excluded);
+        let view = ExportView::new(table, address, port, &rule_matches, excluded);
         let reason = if !view.is_empty() {
             match port {
                 Port::Unprivileged(port) if view.lacks_privilege() => {

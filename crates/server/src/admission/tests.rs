@@ -163,7 +163,7 @@ fn an_admission_that_needs_no_lookup_is_ready_at_once() {
         .extend([wildcard_rule(true), rule(Clients::OwnUsers, true)]);
     let access_control = access_control(vec![export]);
     let admission = access_control
-        .judge(&access_control.issue(peer))
+        .evaluate(&access_control.register(peer))
         .now_or_never()
         .unwrap();
     assert!(admission.denial.is_none());
@@ -175,9 +175,12 @@ fn only_the_calls_on_an_export_that_is_reopening_wait_for_the_next_table() {
     let [a, b] = exports.each_ref().map(|export| Some(export.tag()));
     let access_control = access_control(exports.into());
     let whole = access_control.table();
-    let peer_access = access_control.issue(roce(addr("192.0.2.1:5000")));
+    let peer_access = access_control.register(roce(addr("192.0.2.1:5000")));
     access_control.replace(whole.reopening(&["/a".as_ref()]));
-    let admission = access_control.judge(&peer_access).now_or_never().unwrap();
+    let admission = access_control
+        .evaluate(&peer_access)
+        .now_or_never()
+        .unwrap();
     let [mut on_a, on_b] = [a, b]
         .map(|tag| Box::pin(access_control.await_reopening(&peer_access, admission.clone(), tag)));
     assert!(on_b.now_or_never().is_some() && on_a.as_mut().now_or_never().is_none());

@@ -21,7 +21,7 @@ impl Account {
         let export = handle::tag_of(handle);
         let file = table.position(export).zip(handle::id_of(handle));
         let bucket = file
-            .map(|(position, id)| table.exports[position].store.fs.bucket(&&id))
+            .map(|(position, id)| table.exports[position].instance.fs.bucket(&&id))
             .filter(|&bucket| bucket != 0 && table.signer(export).verify(handle).is_ok())
             .unwrap_or(0);
         Self { export, bucket }
@@ -29,7 +29,7 @@ impl Account {
 
     /// Whether the volume has stopped finishing calls.
     pub(crate) fn is_stuck(self, table: &ExportTable) -> bool {
-        let is_stuck = |position: usize| table.exports[position].store.fs.is_stuck(self.bucket);
+        let is_stuck = |position: usize| table.exports[position].instance.fs.is_stuck(self.bucket);
         table.position(self.export).is_some_and(is_stuck)
     }
 }
@@ -63,11 +63,11 @@ mod tests {
         let state = StateDir::open(dir.path(), Some(state.path()), true).unwrap();
         let fs = LocalFs::open(dir.path(), state).unwrap();
         let table = Server::builder().table(Arc::new(fs)).unwrap();
-        let store = &table.exports[0].store;
-        let mut id = store.fs.root().as_bytes().to_vec();
+        let instance = &table.exports[0].instance;
+        let mut id = instance.fs.root().as_bytes().to_vec();
         // This byte is part of the volume.
         id[8] ^= 1;
-        let handle = store.signer.sign(&FileId::new(&id).unwrap());
+        let handle = instance.signer.sign(&FileId::new(&id).unwrap());
         let mut handle = handle.as_bytes().to_vec();
         assert_ne!(Account::of(&handle, &table).bucket, 0);
         *handle.last_mut().unwrap() ^= 1;

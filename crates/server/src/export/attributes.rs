@@ -24,7 +24,7 @@ impl RequestContext<'_> {
     /// NFSv4's change attribute for the file that has `attributes`. The back end's own value is
     /// used if it has one.
     pub(crate) fn change_attribute(&self, id: &FileId, attributes: &Attributes) -> u64 {
-        let change_attributes = &self.shared.change_attributes;
+        let change_attributes = &self.common.change_attributes;
         let key = self.change_key(id);
         let from_ctime = || change_attributes.get(key, attributes.ctime, Timestamp::now());
         attributes.change.unwrap_or_else(from_ctime)

@@ -11,8 +11,8 @@ use flitfs_rpc::Credential;
 
 use super::object::ObjectKind;
 use super::{
-    Backend, Entry, FileId, Node, Object, Port, Protocol, RequestContext, ServedExport, Store,
-    permission,
+    Backend, BackendInstance, Entry, FileId, Node, Object, Port, Protocol, RequestContext,
+    ServedExport, permission,
 };
 use crate::policy::{Identity, Options};
 
@@ -33,7 +33,7 @@ pub(super) struct ExportContext<'a> {
 
 /// Translates a back end's fsids into those that clients see.
 pub(super) struct FsidMap<'a> {
-    store: &'a Store,
+    instance: &'a BackendInstance,
     /// The back end's fsid of the export's top file system, and the one that `fsid=` gives it.
     fsid_override: Option<(u64, u64)>,
 }
@@ -42,7 +42,7 @@ impl FsidMap<'_> {
     pub(super) fn apply(&self, mut attributes: Attributes) -> Attributes {
         attributes.fsid = match self.fsid_override {
             Some((top, configured)) if attributes.fsid == top => configured,
-            _ => self.store.client_fsid(attributes.fsid),
+            _ => self.instance.client_fsid(attributes.fsid),
         };
         attributes
     }
@@ -106,10 +106,10 @@ impl RequestContext<'_> {
             request: self,
             position,
             export,
-            fs: &export.store.fs,
+            fs: &export.instance.fs,
             own_options: self.view.options(position).ok_or(Error::Stale)?,
             options,
-            identity: options.identities.identify(self.credential, self.groups),
+            identity: options.squash_rules.identify(self.credential, self.groups),
         })
     }
 
@@ -184,13 +184,13 @@ impl ExportContext<'_> {
     }
 
     pub(super) async fn fsid_map(&self) -> Result<FsidMap<'_>> {
-        let store = &*self.export.store;
+        let instance = &*self.export.instance;
         let fsid_override = match self.own_options.fsid {
-            Some(configured) => Some((store.top_fsid(&self.as_caller()).await?, configured)),
+            Some(configured) => Some((instance.top_fsid(&self.as_caller()).await?, configured)),
             None => None,
         };
         Ok(FsidMap {
-            store,
+            instance,
             fsid_override,
         })
     }
@@ -222,7 +222,7 @@ impl ExportContext<'_> {
     /// Returns the `outcome` of a permission check, and logs the one denial that surprises people:
     /// that of a squashed root.
     pub(super) fn explain_denial<T>(&self, outcome: Result<T>) -> Result<T> {
-        if outcome.is_err() && self.identity.is_demoted_root {
+        if outcome.is_err() && self.identity.is_squashed_root {
             let uid = self.caller().uid;
             self.log_refusal(
                 format_args!("root counts as user {uid}, who lacks permission"),

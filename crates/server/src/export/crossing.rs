@@ -45,8 +45,8 @@ impl RequestContext<'_> {
             }
             return Ok(synthetic_fileid(ExportTree::number(path)));
         }
-        let store = &context.export.store;
-        let top_fsid = store.client_fsid(store.top_fsid(&context.as_caller()).await?);
+        let instance = &context.export.instance;
+        let top_fsid = instance.client_fsid(instance.top_fsid(&context.as_caller()).await?);
         if file.fsid == context.own_options.fsid.unwrap_or(top_fsid) {
             return Ok(file.fileid);
         }

@@ -97,7 +97,7 @@ impl RequestContext<'_> {
         context.ensure_writable()?;
         // As on a local disk, a name that is taken is reported ahead of a missing permission.
         let allowed = context.evaluate(permission::change_entries).await?.is_ok()
-            && context.export.store.may_create(context.caller().uid);
+            && context.export.instance.may_create(context.caller().uid);
         if !allowed && self.lookup(dir, name).await.is_ok() {
             return Err(Error::Exists);
         }
@@ -214,7 +214,7 @@ impl FileContext<'_> {
 
     fn ensure_may_create(&self, new: NewFile) -> Result<()> {
         let uid = self.caller().uid;
-        if !self.export.store.may_create(uid) {
+        if !self.export.instance.may_create(uid) {
             self.log_refusal(
                 format_args!("only a root server can create files for user {uid}"),
                 self.options.advice.foreign_owner,

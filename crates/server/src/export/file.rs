@@ -33,12 +33,12 @@ impl RequestContext<'_> {
                 .sendfile_source(&cx, context.node, offset, len)
                 .await
         {
-            self.shared.count(Event::ReadCacheHit);
+            self.common.count(Event::ReadCacheHit);
             return Ok((Bulk::File(FileRange { file, offset, len }), reaches_end));
         }
         let mut read = context.fs.read(&cx, context.node, offset, len);
         let mut data = (&mut read).await?;
-        self.shared.count(if read.has_waited() {
+        self.common.count(if read.has_waited() {
             Event::ReadCacheMiss
         } else {
             Event::ReadCacheHit
@@ -119,8 +119,10 @@ impl FileContext<'_> {
     /// The write verifier. It changes when the back end is opened again or may have lost unstable
     /// writes, which tells clients to send their uncommitted data again.
     pub(super) fn write_verifier(&self) -> [u8; 8] {
-        let boot = self.export.store.boot;
-        boot.wrapping_add(self.fs.write_epoch()).to_be_bytes()
+        let instance_id = self.export.instance.id;
+        instance_id
+            .wrapping_add(self.fs.write_epoch())
+            .to_be_bytes()
     }
 }
 

@@ -24,21 +24,21 @@ use crate::policy::User;
 use crate::random::random;
 
 /// A back end from when it is opened until it is closed, with the signer of its handles.
-pub(crate) struct Store {
+pub(crate) struct BackendInstance {
     pub(super) fs: Backend,
     pub(super) signer: HandleSigner,
     /// A random number that differs each time that the back end is opened. The write verifier is
     /// made from it.
-    pub(crate) boot: u64,
-    pub(crate) settings: StoreSettings,
+    pub(crate) id: u64,
+    pub(crate) settings: InstanceSettings,
     top_fsid: OnceLock<u64>,
     /// The threads that close the back end. With `None`, the thread that drops the instance does.
     closers: Option<Workers>,
-    closed: Arc<Closed>,
+    closed: Arc<CloseSignal>,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
-pub(crate) struct StoreSettings {
+pub(crate) struct InstanceSettings {
     /// The key that signs handles.
     pub(crate) key: [u8; 16],
     /// Whether the back end can create files that belong to any caller.
@@ -51,27 +51,27 @@ pub(crate) struct StoreSettings {
 
 /// Lets a thread wait until an instance's back end has been closed.
 #[derive(Default)]
-pub(crate) struct Closed {
+pub(crate) struct CloseSignal {
     is_closed: Mutex<bool>,
     changed: Condvar,
 }
 
 /// The result of following a relative path down from the top of an export.
 #[derive(Clone, Default, Eq, PartialEq)]
-pub(crate) struct Way {
+pub(crate) struct ResolvedPath {
     /// The directories in which the path's components were found, starting with the top.
     pub(super) dirs: Vec<fs::FileId>,
     /// The [mount](FileSystem::mount) at whose top the path ends, if any.
     pub(super) mount: Option<u64>,
 }
 
-impl Store {
+impl BackendInstance {
     pub(crate) fn new(
         fs: Backend,
-        settings: StoreSettings,
+        settings: InstanceSettings,
         closers: Option<Workers>,
     ) -> io::Result<Self> {
-        Ok(Self::with_boot(
+        Ok(Self::with_id(
             fs,
             settings,
             closers,
@@ -79,16 +79,11 @@ impl Store {
         ))
     }
 
-    fn with_boot(
-        fs: Backend,
-        settings: StoreSettings,
-        closers: Option<Workers>,
-        boot: u64,
-    ) -> Self {
+    fn with_id(fs: Backend, settings: InstanceSettings, closers: Option<Workers>, id: u64) -> Self {
         Self {
             signer: HandleSigner::new(settings.key, &fs.root()),
             fs,
-            boot,
+            id,
             settings,
             top_fsid: OnceLock::new(),
             closers,
@@ -98,10 +93,10 @@ impl Store {
 
     /// An instance that accepts the same handles, but tells every caller to try again later.
     pub(super) fn placeholder(&self) -> Self {
-        Self::with_boot(self.placeholder_backend(), self.settings, None, self.boot)
+        Self::with_id(self.placeholder_backend(), self.settings, None, self.id)
     }
 
-    pub(crate) fn closed(&self) -> Arc<Closed> {
+    pub(crate) fn closed(&self) -> Arc<CloseSignal> {
         self.closed.clone()
     }
 
@@ -130,9 +125,9 @@ impl Store {
     }
 
     /// Follows the relative `path` for as far as it exists and can be searched.
-    pub(crate) async fn find_way(&self, path: &Path) -> Result<Way> {
+    pub(crate) async fn resolve_path(&self, path: &Path) -> Result<ResolvedPath> {
         let cx = Context::new(Caller::ROOT);
-        let mut resolved = Way::default();
+        let mut resolved = ResolvedPath::default();
         let fs = self.fs.untracked();
         let mut id = fs.root();
         let (mut dir, _) = fs.resolve(&cx, &id).await?;
@@ -140,7 +135,7 @@ impl Store {
             let name = Name::new(name.as_bytes()).map_err(|_| Error::Invalid)?;
             let child = match fs.lookup(&cx, &dir, name).await {
                 Err(Error::NotFound | Error::NotDirectory | Error::AccessDenied) => {
-                    return Ok(Way {
+                    return Ok(ResolvedPath {
                         mount: None,
                         ..resolved
                     });
@@ -161,7 +156,7 @@ impl Store {
     }
 }
 
-impl Drop for Store {
+impl Drop for BackendInstance {
     fn drop(&mut self) {
         let placeholder = self.placeholder_backend();
         let closed = self.closed();
@@ -178,7 +173,7 @@ impl Drop for Store {
     }
 }
 
-impl Closed {
+impl CloseSignal {
     /// Waits until the back end is closed, or until `deadline`. Returns whether it is closed.
     pub(crate) fn wait_until(&self, deadline: Instant) -> bool {
         let mut is_closed = self.is_closed.lock();

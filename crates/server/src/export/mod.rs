@@ -53,10 +53,10 @@ pub(crate) use self::change::Change;
 use self::change::ChangeTracker;
 use self::change_attribute::ChangeAttributes;
 pub(crate) use self::handle::HandleError;
-pub(crate) use self::instance::{Closed, Store, StoreSettings, Way};
+pub(crate) use self::instance::{BackendInstance, CloseSignal, InstanceSettings, ResolvedPath};
 pub(crate) use self::object::{Entry, FileId, Object};
 pub(crate) use self::open::{LockHolder, OpenFile};
-pub(crate) use self::table::{ExportTable, Nested, ServedExport, TableError};
+pub(crate) use self::table::{ExportTable, NestedExport, ServedExport, TableError};
 pub(crate) use self::view::{ExportView, Port};
 use crate::metrics::{Event, Metrics};
 use crate::policy::NO_ID;
@@ -68,23 +68,23 @@ pub(crate) struct CommonState {
     pub(crate) metrics: Option<Arc<Metrics>>,
     changes: ChangeTracker,
     change_attributes: ChangeAttributes,
-    recalls: Arc<dyn Recalls>,
+    recaller: Arc<dyn DelegationRecaller>,
 }
 
 /// Recalls delegations, which promise a client that a file will not change without its knowing.
-pub(crate) trait Recalls: Send + Sync {
+pub(crate) trait DelegationRecaller: Send + Sync {
     /// Recalls the delegations of `files`, and fails with [`Error::TryLater`] until they are back.
     fn before_change(&self, files: &[FileId]) -> Result<()>;
 }
 
 impl CommonState {
-    pub(crate) fn new(recalls: Arc<dyn Recalls>) -> Self {
+    pub(crate) fn new(recaller: Arc<dyn DelegationRecaller>) -> Self {
         Self {
             refusals: RefusalLog::default(),
             metrics: None,
             changes: ChangeTracker::new(),
             change_attributes: ChangeAttributes::new(),
-            recalls,
+            recaller,
         }
     }
 
@@ -99,7 +99,7 @@ impl CommonState {
 ///
 /// Its methods are the file operations that the front ends call. Each is in the file of its kind.
 pub(crate) struct RequestContext<'a> {
-    pub(crate) shared: &'a CommonState,
+    pub(crate) common: &'a CommonState,
     pub(crate) view: &'a ExportView,
     pub(crate) credential: &'a Credential,
     /// The caller's groups, if the server looks them up itself.
@@ -118,7 +118,7 @@ pub(crate) enum Protocol {
 
 impl<'a> RequestContext<'a> {
     pub(crate) fn new(
-        shared: &'a CommonState,
+        common: &'a CommonState,
         view: &'a ExportView,
         credential: &'a Credential,
         groups: Option<&'a [u32]>,
@@ -126,7 +126,7 @@ impl<'a> RequestContext<'a> {
         pool: &'a Pool,
     ) -> Self {
         Self {
-            shared,
+            common,
             view,
             credential,
             groups,
@@ -198,19 +198,19 @@ impl<'a> RequestContext<'a> {
 
     /// Announces a change to a file. Call it before resolving that file.
     pub(crate) fn begin_change(&self, id: &FileId) -> Change<'a> {
-        self.shared.changes.begin(self.change_key(id))
+        self.common.changes.begin(self.change_key(id))
     }
 
     /// The key under which a file's changes are tracked. Exports that overlap use the same key for
     /// a file, and so see each other's changes.
     fn change_key<'i>(&self, id: &'i FileId) -> (Option<u64>, &'i flitfs_fs::FileId) {
         let table = &self.view.table;
-        let id_space = |position: usize| table.exports[position].store.settings.id_space;
+        let id_space = |position: usize| table.exports[position].instance.settings.id_space;
         (table.position(id.export).map(id_space), &id.file)
     }
 
     pub(crate) fn log_refusal(&self, why: impl Display) {
-        self.shared.refusals.log(self.client(), why);
+        self.common.refusals.log(self.client(), why);
     }
 
     /// Runs `change`, which has passed its permission check and affects `files`. Their delegations
@@ -220,7 +220,7 @@ impl<'a> RequestContext<'a> {
         files: &[FileId],
         change: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        self.shared.recalls.before_change(files)?;
+        self.common.recaller.before_change(files)?;
         let outcome = change.await;
         // These errors mean that nothing changed. Any other may come after a partial change.
         let did_nothing = matches!(
@@ -235,7 +235,7 @@ impl<'a> RequestContext<'a> {
         if !did_nothing {
             let now = Timestamp::now();
             for id in files {
-                self.shared
+                self.common
                     .change_attributes
                     .note_change(self.change_key(id), now);
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flitfs_fs::{self as fs, Timestamp};
 
 use super::handle::{ExportTag, HandleSigner};
-use super::instance::{Store, Way};
+use super::instance::{BackendInstance, ResolvedPath};
 use super::tree::ExportTree;
 use crate::policy::{Advice, Exclusion, Rule};
 
@@ -52,7 +52,7 @@ pub(crate) struct ServedExport {
     pub(crate) has_real_path: bool,
     /// The rules that name its clients, in the order in which they are tried.
     pub(crate) rules: Vec<Rule>,
-    pub(crate) store: Arc<Store>,
+    pub(crate) instance: Arc<BackendInstance>,
 }
 
 /// The export at `path` cannot be put in a table, because its tag equals that of `other`.
@@ -74,7 +74,7 @@ pub(super) struct InnerExports {
 }
 
 /// An export that lies inside another, by one of its paths.
-pub(crate) struct Nested {
+pub(crate) struct NestedExport {
     /// The position of the outer export.
     pub(crate) outer: usize,
     inner: usize,
@@ -85,7 +85,7 @@ pub(crate) struct Nested {
 impl ExportTable {
     /// Makes a table of `exports`.
     ///
-    /// Each [nested](Self::nested) export must then be passed to [`Self::place`].
+    /// Each [nested](Self::nested) export must then be passed to [`Self::set_resolved_path`].
     pub(crate) fn new(
         mut exports: Vec<ServedExport>,
         key: [u8; 16],
@@ -131,12 +131,12 @@ impl ExportTable {
 
     /// Remembers the tags of the table that this one replaces, so that a handle of a withdrawn
     /// export is known to be stale.
-    pub(crate) fn succeed(&mut self, earlier: &Self) {
+    pub(crate) fn inherit_tags(&mut self, earlier: &Self) {
         self.known_tags.extend(&earlier.known_tags);
     }
 
     /// Lists every pair of an export and an export around it.
-    pub(crate) fn nested(&self) -> Vec<Nested> {
+    pub(crate) fn nested(&self) -> Vec<NestedExport> {
         let mut nested = Vec::new();
         for (inner, export) in self.exports.iter().enumerate() {
             for path in &export.paths {
@@ -144,7 +144,7 @@ impl ExportTable {
                     let outer = self.tree.find(above)?.export?;
                     let path = path.strip_prefix(&self.exports[outer].paths[0]).ok()?;
                     let path = path.to_owned();
-                    Some(Nested { outer, inner, path })
+                    Some(NestedExport { outer, inner, path })
                 }));
             }
         }
@@ -152,7 +152,11 @@ impl ExportTable {
     }
 
     /// Records how the outer export reaches a nested one, or with `None` that this is not known.
-    pub(crate) fn place(&mut self, nested: &Nested, resolved: Option<&Way>) {
+    pub(crate) fn set_resolved_path(
+        &mut self,
+        nested: &NestedExport,
+        resolved: Option<&ResolvedPath>,
+    ) {
         let Some(resolved) = resolved else {
             self.unresolved.push(nested.inner);
             return;
@@ -175,7 +179,7 @@ impl ExportTable {
         let mut table = self.clone();
         for export in &mut table.exports {
             if paths.contains(&&*export.paths[0]) {
-                export.store = Arc::new(export.store.placeholder());
+                export.instance = Arc::new(export.instance.placeholder());
                 table.reopening.push(export.tag());
             }
         }
@@ -197,14 +201,14 @@ impl ExportTable {
     /// The signer for handles with `tag`. An unknown tag gets that of the pseudo file system, for
     /// which the handle then fails its MAC check.
     pub(super) fn signer(&self, tag: ExportTag) -> &HandleSigner {
-        let of_export = |position: usize| &self.exports[position].store.signer;
+        let of_export = |position: usize| &self.exports[position].instance.signer;
         self.position(tag).map_or(&self.pseudo_signer, of_export)
     }
 }
 
 impl ServedExport {
     pub(crate) fn tag(&self) -> ExportTag {
-        self.store.signer.tag()
+        self.instance.signer.tag()
     }
 }
 

@@ -13,20 +13,20 @@ use crate::{Server, Squash, User};
 
 struct NoDelegations;
 
-impl Recalls for NoDelegations {
+impl DelegationRecaller for NoDelegations {
     fn before_change(&self, _: &[FileId]) -> Result<()> {
         Ok(())
     }
 }
 
 /// One export as a client on loopback sees it, with no server around it.
-pub(crate) struct Bench {
+pub(crate) struct TestExport {
     pool: Pool,
-    shared: CommonState,
+    common: CommonState,
     view: ExportView,
 }
 
-impl Bench {
+impl TestExport {
     pub(crate) fn new(fs: impl FileSystem) -> Self {
         Self::with(Arc::new(fs), true)
     }
@@ -38,7 +38,7 @@ impl Bench {
         let client = [127, 0, 0, 1].into();
         Self {
             pool: Pool::default(),
-            shared: CommonState::new(Arc::new(NoDelegations)),
+            common: CommonState::new(Arc::new(NoDelegations)),
             view: ExportView::new(table, client, Port::Privileged, &[Ok(Some(0))], Vec::new()),
         }
     }
@@ -49,7 +49,7 @@ impl Bench {
         let credential = Credential::Sys(SysCredential { uid, gid, groups });
         let credential = Box::leak(Box::new(credential));
         RequestContext::new(
-            &self.shared,
+            &self.common,
             &self.view,
             credential,
             None,
@@ -76,10 +76,10 @@ impl RequestContext<'_> {
 }
 
 /// An export of a local directory. The temporary directories must outlive it.
-fn on_disk() -> ([TempDir; 2], Bench) {
+fn on_disk() -> ([TempDir; 2], TestExport) {
     let [top, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let opened = StateDir::open(top.path(), Some(state.path()), true).unwrap();
-    let export = Bench::new(LocalFs::open(top.path(), opened).unwrap());
+    let export = TestExport::new(LocalFs::open(top.path(), opened).unwrap());
     ([top, state], export)
 }
 
@@ -177,7 +177,7 @@ async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
 
 #[tokio::test]
 async fn an_open_is_checked_once_and_serves_only_its_opener() {
-    let export = Bench::new(MemoryFs::new());
+    let export = TestExport::new(MemoryFs::new());
     let owner = export.request(7);
     let other = export.request(8);
     let file = owner.make("file", 0o666).await;
@@ -205,7 +205,7 @@ async fn an_open_is_checked_once_and_serves_only_its_opener() {
 #[tokio::test]
 async fn opens_and_v4_2_changes_need_permission_and_a_writable_export() {
     let fs = Arc::new(MemoryFs::new());
-    let export = Bench::with(fs.clone(), true);
+    let export = TestExport::with(fs.clone(), true);
     let file = export.request(7).make("file", 0o644).await;
     let attempts = async |request: RequestContext<'_>| {
         [
@@ -226,7 +226,7 @@ async fn opens_and_v4_2_changes_need_permission_and_a_writable_export() {
         attempts(export.request(8)).await,
         [Some(Error::AccessDenied); 7]
     );
-    let export = Bench::with(fs, false);
+    let export = TestExport::with(fs, false);
     assert_eq!(
         attempts(export.request(7)).await,
         [Some(Error::ReadOnly); 7]
@@ -235,7 +235,7 @@ async fn opens_and_v4_2_changes_need_permission_and_a_writable_export() {
 
 #[tokio::test]
 async fn copies_check_their_source_and_their_ranges() {
-    let export = Bench::new(MemoryFs::new());
+    let export = TestExport::new(MemoryFs::new());
     let owner = export.request(7);
     let other = export.request(8);
     let from = owner.make("from", 0o600).await;

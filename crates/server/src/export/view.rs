@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::ExportTable;
 use super::handle::ExportTag;
 use super::tree::ExportTree;
-use crate::policy::{Choice, Exclusion, Options};
+use crate::policy::{Exclusion, Options, RuleMatch};
 
 /// An [`ExportTable`] with its rules matched against one client, so that a call need not match them
 /// again.
@@ -40,16 +40,20 @@ pub(crate) enum Port {
 }
 
 impl ExportView {
-    /// `choices` holds, for each export, the outcome of matching its rules against the client.
+    /// `rule_matches` holds, for each export, the outcome of matching its rules against the client.
     /// `excluded` holds the positions of the table's exclusions that apply to the client.
     pub(crate) fn new(
         table: Arc<ExportTable>,
         client: IpAddr,
         port: Port,
-        choices: &[Choice],
+        rule_matches: &[RuleMatch],
         excluded: Vec<usize>,
     ) -> Self {
-        let mut rules = Box::from_iter(choices.iter().map(|choice| *choice.as_ref().ok()?));
+        let mut rules = Box::from_iter(
+            rule_matches
+                .iter()
+                .map(|rule_match| *rule_match.as_ref().ok()?),
+        );
         for &position in &excluded {
             let path_node = table.tree.find(&table.exclusions[position].path);
             if let Some(export) = path_node.and_then(|path_node| path_node.export) {
@@ -78,8 +82,8 @@ impl ExportView {
             ancestors,
             has_insecure,
         };
-        for (position, choice) in choices.iter().enumerate() {
-            if let Err(undecided) = choice
+        for (position, rule_match) in rule_matches.iter().enumerate() {
+            if let Err(undecided) = rule_match
                 && view.outer_allows_more(position, undecided)
             {
                 view.undecided.push(position);
@@ -97,7 +101,7 @@ impl ExportView {
         outer.any(|outer| {
             rules
                 .iter()
-                .any(|&rule| !outer.is_within(&export.rules[rule].options))
+                .any(|&rule| !outer.allows_no_more_than(&export.rules[rule].options))
         })
     }
 

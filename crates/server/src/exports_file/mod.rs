@@ -139,7 +139,7 @@ impl Display for Exports {
         for directory in &self.directories {
             for rule in &directory.rules {
                 let options = &rule.options;
-                let user = rule.options.identities.squash_user();
+                let user = rule.options.squash_rules.squash_user();
                 let pick = |is_on, on, off| if is_on { on } else { off };
                 write!(
                     f,
@@ -149,7 +149,7 @@ impl Display for Exports {
                     pick(options.writable, "rw", "ro"),
                     pick(options.is_async, "async", "sync"),
                     pick(options.secure, "secure", "insecure"),
-                    match options.identities.squash() {
+                    match options.squash_rules.squash() {
                         Squash::None => "no_root_squash",
                         Squash::Root => "root_squash",
                         Squash::All => "all_squash",

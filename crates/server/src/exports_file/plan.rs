@@ -204,7 +204,7 @@ impl<'a> Planner<'a> {
                 kept.push((client, is_served));
                 continue;
             };
-            *is_first_served &= is_served && is_within(&first.options, client);
+            *is_first_served &= is_served && allows_no_more_than(&first.options, client);
             if first.options.is_some()
                 && client.options.is_some()
                 && first.options != client.options
@@ -259,7 +259,7 @@ impl<'a> Planner<'a> {
         }
         for &mut (other, ref mut is_served) in &mut self.plans[position].clients {
             let could_follow = other.rank() >= unknown.rank().max(1);
-            if *is_served && could_follow && !is_within(&other.options, unknown) {
+            if *is_served && could_follow && !allows_no_more_than(&other.options, unknown) {
                 *is_served = false;
                 names.push(other.name.as_str());
             }
@@ -276,7 +276,7 @@ impl<'a> Planner<'a> {
         for other in outer {
             if let Some(hosts) = other.known_hosts()
                 && other.options.is_some()
-                && !is_within(&other.options, unknown)
+                && !allows_no_more_than(&other.options, unknown)
                 && !kept_out.contains(hosts)
             {
                 kept_out.push(hosts.clone());
@@ -375,7 +375,7 @@ impl<'a> DirectoryPlan<'a> {
 }
 
 /// Whether `options` are known to allow no more than those of `client`.
-fn is_within(options: &Option<Options>, client: &ClientSpec) -> bool {
+fn allows_no_more_than(options: &Option<Options>, client: &ClientSpec) -> bool {
     let both = options.as_ref().zip(client.options.as_ref());
-    both.is_some_and(|(options, limit)| options.is_within(limit))
+    both.is_some_and(|(options, limit)| options.allows_no_more_than(limit))
 }

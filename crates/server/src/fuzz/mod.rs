@@ -22,7 +22,7 @@ use tokio::runtime::{Builder, Runtime};
 pub use self::corrupt::corrupt_replies;
 use self::shorthand::Shorthand;
 pub use self::v4::nfs4;
-use crate::service::{ConnectionState, Nfs};
+use crate::service::{ConnectionState, NfsService};
 use crate::{Server, Squash};
 
 /// Runs the NFSv3 and MOUNT calls in `input`. Each call is a byte that picks its procedure and
@@ -47,7 +47,7 @@ pub fn nfs3(mut input: &[u8]) -> usize {
 
 /// Drives the service for one connection, as an event loop would.
 struct Harness {
-    service: Nfs,
+    service: NfsService,
     connection: ConnectionState,
     runtime: Rc<Runtime>,
     shorthand: Shorthand,

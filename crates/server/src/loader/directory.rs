@@ -97,7 +97,7 @@ impl DirectoryLoader {
     }
 
     fn serve(&mut self, directory: OpenDirectory) -> Result<(), BoxError> {
-        let export = (self.reopener.export)(directory.fs()).served_from(directory.store.clone());
+        let export = (self.reopener.export)(directory.fs()).served_from(directory.instance.clone());
         let table = self.installer.table(vec![export], Advice::BUILDER)?;
         self.installer.install(table);
         self.served = Some(directory);

@@ -49,7 +49,7 @@ impl DirectoryCache {
     /// Returns the directory that is open for `path`, and an export of it that has no clients yet.
     pub(super) fn export(&self, path: &Path) -> (Export, &OpenDirectory) {
         let directory = &self.open[path];
-        let key = directory.store.settings.key;
+        let key = directory.instance.settings.key;
         (export_of(path, directory.fs(), key), directory)
     }
 
@@ -139,7 +139,7 @@ impl DirectoryCache {
         let all = open.iter().chain(&reusable);
         let answers = self.check(all.map(|(path, dir)| (&**path, dir.clone())));
         let is_there =
-            |directory: &OpenDirectory| answers.get(&directory.store.boot) != Some(&false);
+            |directory: &OpenDirectory| answers.get(&directory.instance.id) != Some(&false);
 
         let mut displaced = HashSet::new();
         for (path, directory) in open.into_iter().filter(|(_, dir)| !is_there(dir)) {
@@ -174,7 +174,7 @@ impl DirectoryCache {
         self.check_guard
             .run_all(directories.map(|(path, directory)| {
                 let path = path.to_owned();
-                (directory.store.boot, move || is_at(&directory.fs(), &path))
+                (directory.instance.id, move || is_at(&directory.fs(), &path))
             }))
     }
 

@@ -147,7 +147,7 @@ impl ExportsLoader {
                 .iter()
                 .map(|rule| self.restrict_on_loopback(rule))
                 .collect();
-            export.served_from(open.store.clone())
+            export.served_from(open.instance.clone())
         };
         let served = exports.directories.iter().map(export).collect();
         let mut table = self.installer.table(served, Advice::EXPORTS_FILE)?;

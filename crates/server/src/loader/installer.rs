@@ -14,14 +14,14 @@ use std::time::Duration;
 use flitfs_runtime::Workers;
 
 use crate::Export;
-use crate::export::{self, ExportTable, Nested, Store, TableError, Way};
+use crate::export::{self, BackendInstance, ExportTable, NestedExport, ResolvedPath, TableError};
 use crate::hang_guard::HangGuard;
 use crate::policy::Advice;
-use crate::service::Nfs;
+use crate::service::NfsService;
 use crate::stalls::Stalls;
 
 pub(crate) struct TableInstaller {
-    pub(crate) service: Arc<Nfs>,
+    pub(crate) service: Arc<NfsService>,
     pub(crate) instance_opener: InstanceOpener,
     /// Signs the handles of the pseudo file system.
     key: [u8; 16],
@@ -29,8 +29,8 @@ pub(crate) struct TableInstaller {
     /// The embedder's advice, which overrides each loader's default.
     advice: Option<&'static Advice>,
     /// The latest resolved path of each nested export.
-    resolved: HashMap<NestedKey, Way>,
-    resolve_guard: HangGuard<NestedKey, Option<Way>>,
+    resolved: HashMap<NestedKey, ResolvedPath>,
+    resolve_guard: HangGuard<NestedKey, Option<ResolvedPath>>,
     /// A copy of the table in force, without its resolved paths. It is kept for another attempt
     /// while any of those paths is missing or out of date.
     unresolved_table: Option<ExportTable>,
@@ -48,7 +48,7 @@ pub(crate) struct InstanceOpener {
 
 impl TableInstaller {
     pub(crate) fn new(
-        service: Nfs,
+        service: NfsService,
         key: [u8; 16],
         lists_exports_to_all: bool,
         advice: Option<&'static Advice>,
@@ -135,15 +135,15 @@ impl TableInstaller {
     }
 
     /// Resolves the path to each nested export, and returns the exports for which that failed.
-    fn resolve_nested(&mut self, table: &ExportTable) -> Vec<Nested> {
+    fn resolve_nested(&mut self, table: &ExportTable) -> Vec<NestedExport> {
         let mut nested = table.nested();
         let mut answers = self.resolve_guard.run_all(nested.iter().map(|nested| {
-            let store = table.exports[nested.outer].store.clone();
+            let instance = table.exports[nested.outer].instance.clone();
             let path = nested.path.clone();
             let find = move || {
                 let mut runtime = tokio::runtime::Builder::new_current_thread();
                 let runtime = runtime.enable_all().build().ok()?;
-                runtime.block_on(store.find_way(&path)).ok()
+                runtime.block_on(instance.resolve_path(&path)).ok()
             };
             (nested_key(table, nested), find)
         }));
@@ -162,15 +162,15 @@ impl TableInstaller {
 
     fn replace(&self, mut table: ExportTable) {
         for nested in table.nested() {
-            table.place(&nested, self.resolved.get(&nested_key(&table, &nested)));
+            table.set_resolved_path(&nested, self.resolved.get(&nested_key(&table, &nested)));
         }
-        table.succeed(&self.service.table());
+        table.inherit_tags(&self.service.table());
         self.service.replace(table);
     }
 }
 
-fn nested_key(table: &ExportTable, nested: &Nested) -> NestedKey {
-    (table.exports[nested.outer].store.boot, nested.path.clone())
+fn nested_key(table: &ExportTable, nested: &NestedExport) -> NestedKey {
+    (table.exports[nested.outer].instance.id, nested.path.clone())
 }
 
 impl InstanceOpener {
@@ -180,11 +180,11 @@ impl InstanceOpener {
         &self,
         export: &Export,
         name: &Path,
-        earlier: Option<&Store>,
-    ) -> io::Result<Arc<Store>> {
-        let store = Arc::new(export.open(earlier, Some(self.closers.clone()))?);
-        self.stalls.watch(name, &store);
-        Ok(store)
+        earlier: Option<&BackendInstance>,
+    ) -> io::Result<Arc<BackendInstance>> {
+        let instance = Arc::new(export.open(earlier, Some(self.closers.clone()))?);
+        self.stalls.watch(name, &instance);
+        Ok(instance)
     }
 
     /// Waits for the back ends that are closing. Returns whether they all did so in time.

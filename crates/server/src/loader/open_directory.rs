@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use flitfs_fs::LocalFs;
 
 use super::BoxError;
-use crate::export::{Closed, Store};
+use crate::export::{BackendInstance, CloseSignal};
 
 /// An open directory. Only the back end instance owns the file system, and it closes that on
 /// another thread, so dropping this never blocks.
 #[derive(Clone)]
 pub(super) struct OpenDirectory {
-    pub(super) store: Arc<Store>,
+    pub(super) instance: Arc<BackendInstance>,
     fs: Weak<LocalFs>,
 }
 
@@ -21,9 +21,9 @@ pub(super) struct OpenDirectory {
 /// directory locked until then.
 pub(super) struct ClosingDirectory {
     pub(super) path: PathBuf,
-    store: Weak<Store>,
+    instance: Weak<BackendInstance>,
     fs: Weak<LocalFs>,
-    closed: Arc<Closed>,
+    closed: Arc<CloseSignal>,
     /// When to stop waiting for it to close.
     deadline: Instant,
 }
@@ -32,26 +32,26 @@ impl OpenDirectory {
     /// Takes over `fs`. `open` wraps it in a back end instance.
     pub(super) fn new(
         fs: LocalFs,
-        open: impl FnOnce(Arc<LocalFs>) -> Result<Arc<Store>, BoxError>,
+        open: impl FnOnce(Arc<LocalFs>) -> Result<Arc<BackendInstance>, BoxError>,
     ) -> Result<Self, BoxError> {
         let fs = Arc::new(fs);
         Ok(Self {
             fs: Arc::downgrade(&fs),
-            store: open(fs)?,
+            instance: open(fs)?,
         })
     }
 
     /// The file system. Drop it before `self`, or the caller could become its last owner, and block
     /// while it closes.
     pub(super) fn fs(&self) -> Arc<LocalFs> {
-        self.fs.upgrade().expect("the store holds it")
+        self.fs.upgrade().expect("the instance holds it")
     }
 
     pub(super) fn into_closing(self, path: &Path) -> ClosingDirectory {
         ClosingDirectory {
             path: path.to_owned(),
-            store: Arc::downgrade(&self.store),
-            closed: self.store.closed(),
+            instance: Arc::downgrade(&self.instance),
+            closed: self.instance.closed(),
             fs: self.fs,
             deadline: Instant::now() + CLOSE_WAIT,
         }
@@ -61,9 +61,9 @@ impl OpenDirectory {
 impl ClosingDirectory {
     /// Takes the directory back into use, unless its last user has already dropped it.
     pub(super) fn reuse(&self) -> Option<OpenDirectory> {
-        let store = self.store.upgrade()?;
+        let instance = self.instance.upgrade()?;
         let fs = self.fs.clone();
-        Some(OpenDirectory { store, fs })
+        Some(OpenDirectory { instance, fs })
     }
 
     pub(super) fn is(&self, directory: &OpenDirectory) -> bool {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::TableInstaller;
-use crate::export::Store;
+use crate::export::BackendInstance;
 use crate::hang_guard::NO_ANSWER;
 use crate::policy::Advice;
 use crate::{Export, StartError};
@@ -13,7 +13,7 @@ use crate::{Export, StartError};
 pub(crate) struct SetLoader {
     /// Each tuple drops its export first, so that the back end instance is the last owner of the
     /// file system, and closes it on another thread.
-    served: HashMap<PathBuf, (Export, Arc<Store>)>,
+    served: HashMap<PathBuf, (Export, Arc<BackendInstance>)>,
     pub(crate) installer: TableInstaller,
 }
 
@@ -33,9 +33,9 @@ impl SetLoader {
         let mut served = HashMap::new();
         let mut entries = Vec::new();
         for export in exports {
-            let store = self.instance_for(&export)?;
-            entries.push(export.served_from(store.clone()));
-            served.insert(export.path().to_owned(), (export, store));
+            let instance = self.instance_for(&export)?;
+            entries.push(export.served_from(instance.clone()));
+            served.insert(export.path().to_owned(), (export, instance));
         }
         let table = self.installer.table(entries, default_advice)?;
         if let Err(path) = self.installer.install_if_resolved(table) {
@@ -47,14 +47,14 @@ impl SetLoader {
     }
 
     /// Reuses the back end of the same export if its settings are unchanged, or else opens one.
-    fn instance_for(&self, export: &Export) -> Result<Arc<Store>, StartError> {
+    fn instance_for(&self, export: &Export) -> Result<Arc<BackendInstance>, StartError> {
         let same_path = self.served.get(export.path());
         let earlier = same_path.filter(|(earlier, _)| export.is_same_export_as(earlier));
-        let earlier = earlier.map(|(_, store)| store);
-        if let Some(store) = earlier
-            && store.settings == export.instance_settings(Some(store))?
+        let earlier = earlier.map(|(_, instance)| instance);
+        if let Some(instance) = earlier
+            && instance.settings == export.instance_settings(Some(instance))?
         {
-            return Ok(store.clone());
+            return Ok(instance.clone());
         }
         let instance_opener = &self.installer.instance_opener;
         Ok(instance_opener.open(export, export.path(), earlier.map(Arc::as_ref))?)

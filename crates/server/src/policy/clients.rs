@@ -104,7 +104,7 @@ type MatchResult = Result<bool, LookupFailed>;
 
 /// The position of the rule that matches a host, if any. `Err` means that failed lookups leave the
 /// host without a rule, and holds the positions of the rules that could not be decided.
-pub(crate) type Choice = Result<Option<usize>, Vec<usize>>;
+pub(crate) type RuleMatch = Result<Option<usize>, Vec<usize>>;
 
 impl<'a> HostMatcher<'a> {
     pub(crate) fn new(
@@ -127,10 +127,11 @@ impl<'a> HostMatcher<'a> {
     ///
     /// A failed lookup must not give a host more access than it would have had. So a rule that
     /// follows an undecided one counts only if it allows no more than that one.
-    pub(crate) fn match_rules(&mut self, rules: &[Rule]) -> Choice {
+    pub(crate) fn match_rules(&mut self, rules: &[Rule]) -> RuleMatch {
         let mut undecided: Vec<usize> = Vec::new();
         for (position, rule) in rules.iter().enumerate() {
-            let is_safe = |&earlier: &usize| rule.options.is_within(&rules[earlier].options);
+            let is_safe =
+                |&earlier: &usize| rule.options.allows_no_more_than(&rules[earlier].options);
             match self.matches(&rule.clients) {
                 Ok(false) => {}
                 Ok(true) if undecided.iter().all(is_safe) => return Ok(Some(position)),

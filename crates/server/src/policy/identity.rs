@@ -56,7 +56,7 @@ pub(crate) struct Identity<'a> {
     user: User,
     groups: Groups<'a>,
     /// Whether the caller claimed to be root, and root squashing replaced that.
-    pub(crate) is_demoted_root: bool,
+    pub(crate) is_squashed_root: bool,
 }
 
 enum Groups<'a> {
@@ -92,7 +92,7 @@ impl SquashRules {
 
     /// Whether these rules are at least as strict as `other`. Every caller that `other` squashes
     /// must be squashed here too, to the same user or to `nobody`, and without additional groups.
-    pub(super) fn is_within(&self, other: &Self) -> bool {
+    pub(super) fn allows_no_more_than(&self, other: &Self) -> bool {
         let is_no_more = |own, limit| own == limit || own == User::NOBODY;
         let mut groups = self.squash_groups.iter();
         let squashes_alike = is_no_more(self.squash_user, other.squash_user)
@@ -114,10 +114,10 @@ impl SquashRules {
         credential: &'a Credential,
         groups: Option<&'a [u32]>,
     ) -> Identity<'a> {
-        let squashed = |is_demoted_root| Identity {
+        let squashed = |is_squashed_root| Identity {
             user: self.squash_user,
             groups: Groups::AsGiven(&self.squash_groups),
-            is_demoted_root,
+            is_squashed_root,
         };
         match (self.squash, credential) {
             (Squash::All, _) => squashed(false),
@@ -130,7 +130,7 @@ impl SquashRules {
             _ => Identity {
                 user: self.anonymous,
                 groups: Groups::AsGiven(&[]),
-                is_demoted_root: false,
+                is_squashed_root: false,
             },
         }
     }
@@ -147,8 +147,8 @@ impl SquashRules {
         } else {
             Groups::Mapped(groups.iter().map(|&gid| group(gid)).collect())
         };
-        let is_demoted_root = self.squash == Squash::Root && claim.uid == 0;
-        let uid = if is_demoted_root {
+        let is_squashed_root = self.squash == Squash::Root && claim.uid == 0;
+        let uid = if is_squashed_root {
             self.squash_user.uid
         } else {
             claim.uid
@@ -157,7 +157,7 @@ impl SquashRules {
         Identity {
             user: User { uid, gid },
             groups,
-            is_demoted_root,
+            is_squashed_root,
         }
     }
 }

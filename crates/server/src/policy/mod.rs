@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 pub use self::advice::Advice;
 pub use self::clients::Clients;
-pub(crate) use self::clients::{Choice, HostMatcher};
+pub(crate) use self::clients::{HostMatcher, RuleMatch};
 pub(crate) use self::groups::ManagedGroups;
 pub(crate) use self::identity::{Identity, NO_ID, SquashRules};
 pub use self::identity::{Squash, User};

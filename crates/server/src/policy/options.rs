@@ -19,7 +19,7 @@ pub struct Options {
     pub(crate) fsid: Option<u64>,
     pub(crate) needs_credentials: bool,
     pub(crate) mounts_as_root: bool,
-    pub(crate) identities: SquashRules,
+    pub(crate) squash_rules: SquashRules,
     /// Replaced by the server's own advice when the export is put in a table.
     pub(crate) advice: &'static Advice,
 }
@@ -37,7 +37,7 @@ impl Options {
             fsid: None,
             needs_credentials: true,
             mounts_as_root: false,
-            identities: SquashRules::DEFAULT,
+            squash_rules: SquashRules::DEFAULT,
             advice: Advice::LIBRARY,
         }
     }
@@ -104,43 +104,43 @@ impl Options {
 
     /// Chooses whose claimed identity is replaced by the squash user (`root_squash`, `all_squash`).
     pub fn squash(mut self, squash: Squash) -> Self {
-        self.identities.squash = squash;
+        self.squash_rules.squash = squash;
         self
     }
 
     /// Sets the squash user (`anonuid`, `anongid`).
     pub fn squash_to(mut self, user: User) -> Self {
-        self.identities.squash_user = user;
+        self.squash_rules.squash_user = user;
         self
     }
 
     /// Sets the supplementary groups of the squash user, by default none.
     pub fn squash_groups(mut self, groups: impl IntoIterator<Item = u32>) -> Self {
-        self.identities.squash_groups = groups.into_iter().collect();
+        self.squash_rules.squash_groups = groups.into_iter().collect();
         self
     }
 
     /// Lets a squashed root keep the groups that it claims, other than group 0, as nfsd does.
     pub fn root_keeps_groups(mut self, keeps: bool) -> Self {
-        self.identities.root_keeps_groups = keeps;
+        self.squash_rules.root_keeps_groups = keeps;
         self
     }
 
     /// Sets the identity of a caller who claims no user ID, by default `nobody`.
     pub fn anonymous(mut self, user: User) -> Self {
-        self.identities.anonymous = user;
+        self.squash_rules.anonymous = user;
         self
     }
 
     /// Whether these options allow nothing that `other` forbids.
-    pub(crate) fn is_within(&self, other: &Self) -> bool {
+    pub(crate) fn allows_no_more_than(&self, other: &Self) -> bool {
         self.writable <= other.writable
             && self.secure >= other.secure
             && self.crosses_mounts <= other.crosses_mounts
             && self.checks_subtree >= other.checks_subtree
             && self.needs_credentials >= other.needs_credentials
             && self.mounts_as_root <= other.mounts_as_root
-            && self.identities.is_within(&other.identities)
+            && self.squash_rules.allows_no_more_than(&other.squash_rules)
     }
 }
 

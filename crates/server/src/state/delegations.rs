@@ -11,7 +11,7 @@ use super::courtesy::EvictionReason;
 use super::stateids::Delegation;
 use super::task::ReaperTask;
 use super::{AuthorizedFile, Client, NoDelegation, Result, State, StateidLookup, limits};
-use crate::export::{FileId, Object, Recalls, RequestContext};
+use crate::export::{DelegationRecaller, FileId, Object, RequestContext};
 
 impl State {
     /// Delegates a file that `client` has just opened. `is_unchanged` is awaited once the file is
@@ -129,7 +129,7 @@ impl State {
     }
 }
 
-impl Recalls for State {
+impl DelegationRecaller for State {
     fn before_change(&self, files: &[FileId]) -> flitfs_fs::Result<()> {
         let mut is_delegated = false;
         for file in files {

@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 
 use super::*;
 use crate::export::RequestContext;
-use crate::export::tests::Bench;
+use crate::export::tests::TestExport;
 
 const LEASE: Duration = Duration::from_secs(90);
 const TICK: Duration = Duration::from_secs(1);
@@ -87,11 +87,11 @@ fn a_lease_stands_still_while_the_calls_of_its_host_are_not_read() {
 #[tokio::test]
 async fn the_time_to_return_a_delegation_stands_still_while_the_calls_of_its_host_are_not_read() {
     let mut fixture = Fixture::new();
-    let bench = Bench::new(MemoryFs::new());
+    let export = TestExport::new(MemoryFs::new());
     let paused = fixture.join(1, HOST);
     let other = fixture.join(2, [192, 0, 2, 2]);
-    let delegation = fixture.recall_from(&paused, &bench.request(0)).await;
-    fixture.recall_from(&other, &bench.request(0)).await;
+    let delegation = fixture.recall_from(&paused, &export.request(0)).await;
+    fixture.recall_from(&other, &export.request(0)).await;
     fixture.pass(LEASE / 2);
     let pause = fixture.pause();
     fixture.pass(LEASE * 3);

@@ -262,7 +262,7 @@ impl<'c> V3Handler<'_, 'c> {
                     }
                 }
                 CacheLookup::Hit(results) => {
-                    self.request.shared.count(Event::ReplyCacheHit);
+                    self.request.common.count(Event::ReplyCacheHit);
                     out.put_fixed(&results);
                     return;
                 }

@@ -59,7 +59,7 @@ impl<'a> Compound<'a> {
         let count_at = self.out.put(&0u32).put(tag).position();
         self.out.put(&0u32);
         let mut status = NfsStat(Ok(()));
-        let metrics = self.request.shared.metrics.as_deref();
+        let metrics = self.request.common.metrics.as_deref();
         while status.0.is_ok() && self.begun < self.count {
             self.begun += 1;
             let timer = metrics.map(|metrics| (metrics, Instant::now()));
@@ -68,7 +68,7 @@ impl<'a> Compound<'a> {
             if let Some(SequenceOutcome::Replay(results)) = &self.sequence_outcome {
                 self.out.truncate(start);
                 self.out.put(&**results);
-                self.request.shared.count(Event::ReplyCacheHit);
+                self.request.common.count(Event::ReplyCacheHit);
                 return;
             }
             if let Some((metrics, start)) = timer {
