@@ -255,7 +255,7 @@ impl Service for NfsService {
         }
         let why = match (refusal, procedure.program) {
             (Refusal::ProgramMismatch { .. }, _) => {
-                "only NFSv4.2, 4.1 and 3 are served; mount as printed at start"
+                "only NFSv4.2, 4.1 and 3 are served; mount with one of those, as in vers=4.2"
             }
             (_, flitfs_nfs::v3::PROGRAM | nfsacl::PROGRAM) => {
                 let advice = self

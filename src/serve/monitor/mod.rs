@@ -50,8 +50,8 @@ impl Monitor {
         let metrics = server.metrics().context("the server keeps no metrics")?;
         let mut registry = Registry::with_prefix("flitfs");
         registry.register_collector(Box::new(Exposition(metrics)));
-        let pulse = server.pulse();
-        let pages = Arc::new(Pages { registry, pulse });
+        let health = server.pulse();
+        let pages = Arc::new(Pages { registry, health });
         let answering = http::serve(self.listener, move |path| pages.clone().get(path));
         self.runtime.spawn(answering);
         let (_stop, stopped) = oneshot::channel();
@@ -63,7 +63,7 @@ impl Monitor {
 
 struct Pages {
     registry: Registry,
-    pulse: Arc<HealthCheck>,
+    health: Arc<HealthCheck>,
 }
 
 impl Pages {
@@ -75,7 +75,7 @@ impl Pages {
                     .expect("a string takes anything");
                 Response::new("200 OK", text).with_type(PROMETHEUS_TEXT)
             }
-            "/health" => match timeout(HEALTH_CHECK_TIMEOUT, self.pulse.is_alive()).await {
+            "/health" => match timeout(HEALTH_CHECK_TIMEOUT, self.health.is_alive()).await {
                 Ok(true) => Response::new("200 OK", "ok\n"),
                 _ => Response::new("503 Service Unavailable", "an event loop does not answer\n"),
             },

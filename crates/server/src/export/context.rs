@@ -126,16 +126,16 @@ impl RequestContext<'_> {
         };
         if !self.view.satisfies_secure(options) {
             let why = match self.view.port {
-                Port::Rdma => &format!(
+                Port::Rdma => format!(
                     "is secure, and RDMA has no privileged ports; {}",
                     options.advice.rdma_to_secure_export
                 ),
-                _ => {
-                    "is secure, and the source port is not privileged; \
-                     run the client as root, or export it as insecure"
-                }
+                _ => format!(
+                    "is secure, and the source port is not privileged; {}",
+                    options.advice.unprivileged_port
+                ),
             };
-            return refuse(why, Error::NotPermitted);
+            return refuse(&why, Error::NotPermitted);
         }
         if *self.credential == Credential::None
             && options.needs_credentials

@@ -34,7 +34,7 @@ pub struct Advice {
     pub unlisted_host: fn(IpAddr) -> String,
     /// For another user of this machine, given the address that they connect from.
     pub local_user: fn(IpAddr) -> String,
-    /// For a connection from an unprivileged port, if all exports of the host are `secure`.
+    /// For a client that reaches a `secure` export from an unprivileged port.
     pub unprivileged_port: &'static str,
     /// The whole message for a connection over RDMA, if all exports of the host are `secure`.
     pub rdma_to_secure: &'static str,
