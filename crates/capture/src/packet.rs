@@ -20,7 +20,7 @@ pub(super) fn file_header(is_erf: bool) -> Vec<u8> {
     out
 }
 
-/// A packet as it stands in the file. `time` is since the epoch.
+/// The pcap record of `packet`. `time` counts from the Unix epoch.
 pub(super) fn record(time: Duration, packet: &[u8]) -> Vec<u8> {
     let len = packet.len() as u32;
     let header = [time.as_secs() as u32, time.subsec_micros(), len, len];

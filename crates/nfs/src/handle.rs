@@ -13,7 +13,7 @@ pub struct Handle<const N: usize> {
 }
 
 impl<const N: usize> Handle<N> {
-    /// The longest handle.
+    /// The length of the longest handle.
     pub const BYTES_MAX: usize = N;
 
     /// A handle of these bytes, unless there are too many.

@@ -6,7 +6,8 @@ use rustix::fs::{XattrFlags, getxattr, setxattr};
 
 /// Sets a file's `access` or `default` ACL.
 ///
-/// `entries` are as for setfacl(1), in the kernel's order and in octal: `u::7,u:1000:6,g::5,m::7,o::0`.
+/// `entries` are as for setfacl(1), in the kernel's order and in octal, such as
+/// `u::7,u:1000:6,g::5,m::7,o::0`.
 #[track_caller]
 pub fn set_acl(path: impl AsRef<Path>, kind: &str, entries: &str) {
     let mut value = VERSION.to_le_bytes().to_vec();

@@ -27,8 +27,8 @@ impl<'a> Decoder<'a> {
     /// Starts at the beginning of a stream whose first [`Bulk`] items were placed directly, as by
     /// RDMA.
     ///
-    /// Their length words are still in the stream and decide how much of each of `placed` counts.
-    /// Their padding is not.
+    /// `placed` has the data of those items, in order. The stream has neither that data nor its
+    /// padding, but it still has each length word, which decides how much of the data counts.
     pub fn with_placed(stream: &'a Bytes, placed: &'a [Bytes]) -> Self {
         Self {
             stream,

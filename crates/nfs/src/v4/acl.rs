@@ -1,4 +1,4 @@
-//! Access control lists (RFC 8881 §6.2.1), and POSIX ACLs in their terms.
+//! Access control lists (RFC 8881 §6.2.1), and the translation of POSIX ACLs into them.
 
 use flitfs_xdr::{Decode, Encode};
 
@@ -107,5 +107,6 @@ fn translate(acl: &[Entry], flags: u32) -> Vec<Ace<'static>> {
     aces
 }
 
-/// Each bit of a mode, and its rights: READ_DATA; WRITE_DATA and APPEND_DATA; EXECUTE.
+/// The rights for each bit of a mode: `r` is READ_DATA, `w` is WRITE_DATA and APPEND_DATA, and `x`
+/// is EXECUTE.
 const RIGHTS: [(u32, u32); 3] = [(4, 0x1), (2, 0x2 | 0x4), (1, 0x20)];

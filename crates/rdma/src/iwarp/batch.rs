@@ -61,7 +61,7 @@ impl FpduBatch {
         self.len >= BATCH_BYTES || self.parts.len() >= PARTS_MAX
     }
 
-    /// Appends a copy of `runs`, and returns it.
+    /// Appends a copy of each slice in `runs`, and returns the bytes that were appended.
     pub(super) fn copy(&mut self, runs: &[&[u8]]) -> &[u8] {
         let start = self.copied.len();
         runs.iter()
@@ -105,7 +105,7 @@ impl FpduBatch {
 
 /// Room for the 128-byte segment that MPA always allows (RFC 5044 §4.5), a marker included.
 const MSS_MIN: usize = 140;
-/// Below this, a copy is cheaper than two more parts.
+/// A shorter payload is copied, which costs less than two more slices in the vectored write.
 const ZERO_COPY_BYTES_MIN: usize = 1024;
 /// Small enough to be still in the second-level cache when the kernel copies it.
 const BATCH_BYTES: usize = 240 * 1024;

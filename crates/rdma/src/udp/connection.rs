@@ -48,8 +48,8 @@ impl UdpConnection {
         }
     }
 
-    /// Handles a CM message whose reply address is `link`. The answer to our REQ is the first that
-    /// we learn of the peer's link address.
+    /// Handles a CM message whose reply address is `link`. We learn the peer's link address from
+    /// the answer to our REQ.
     pub(super) fn handle_message(&mut self, link: LinkAddress, message: &CmMessage, now: Instant) {
         if self.cm.state() == CmState::AwaitReply {
             self.link = link;

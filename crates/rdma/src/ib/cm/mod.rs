@@ -7,7 +7,7 @@
 //!                                 Closed ◄──DREP── AwaitDisconnectReply ◄─┘
 //! ```
 //!
-//! The states that await the peer, and an idle connection, depend on the [timers].
+//! The [timers] limit how long a state awaits the peer, and probe an idle connection.
 
 pub(crate) mod message;
 mod out_of_band;
@@ -48,7 +48,7 @@ pub(crate) struct CmConnection {
     transaction: u64,
     params: ConnectionParams,
     peer_params: Option<ConnectionParams>,
-    /// The message that waits for the link.
+    /// The management message that is waiting to be sent.
     outgoing: Option<CmMessage>,
     retry: Option<Retry>,
     /// When the peer was last heard from, or probed.
@@ -259,7 +259,7 @@ impl CmConnection {
 
     pub(crate) fn handle_packet(&mut self, packet: &Packet<&[u8]>, now: Instant) {
         match self.state {
-            // Data proves that the REP arrived, as well as an RTU would.
+            // A data packet proves that the REP arrived, so it stands in for the RTU.
             CmState::AwaitReady => self.establish(now),
             CmState::Established | CmState::AwaitDrain { .. } => self.quiet_since = now,
             _ => return,

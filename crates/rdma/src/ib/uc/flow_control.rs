@@ -2,8 +2,8 @@
 //!
 //! Without it, a message longer than the peer's socket buffer would hardly ever arrive. The sender
 //! sets AckReq a few times in each window. The receiver answers with an RC ACK that names the
-//! newest packet that has come, and how many it has room for. That says nothing of delivery: every
-//! earlier packet has left the path, one way or the other, and none is ever repeated.
+//! newest packet that has come, and how many it has room for. This ACK does not confirm delivery.
+//! It says only that each earlier packet has arrived or been lost, and none is ever repeated.
 //!
 //! If no answer comes, one more packet may leave at each timeout, to ask again.
 
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use crate::error::Status;
 use crate::ib::rc::PEER_WINDOW_INITIAL;
 
-/// Packets are counted from the start of the connection.
+/// The sending side of flow control. Packets are counted from the start of the connection.
 pub(super) struct FlowControl {
     /// How many packets have left the path, delivered or lost.
     passed: u64,
@@ -74,7 +74,8 @@ impl FlowControl {
         }
     }
 
-    /// Whether it is time to ask again.
+    /// Returns whether it is time to ask for credits again. Fails once the peer has been silent for
+    /// `peer_timeout`.
     pub(super) fn handle_timeout(&mut self, now: Instant) -> Result<bool, Status> {
         if self.deadline.take_if(|deadline| *deadline <= now).is_none() {
             return Ok(false);
@@ -99,6 +100,6 @@ impl FlowControl {
 }
 
 const CREDIT_REQUESTS_PER_WINDOW: u64 = 4;
-/// A peer in software is often a scheduler's time slice late.
+/// A peer in software often has to wait for a time slice before it can answer.
 const TIMEOUT_MIN: Duration = Duration::from_millis(10);
 const TIMEOUT_MAX: Duration = Duration::from_secs(1);

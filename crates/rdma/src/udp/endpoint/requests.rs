@@ -147,6 +147,7 @@ impl Endpoint {
 }
 
 const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(5);
-/// This limit and the next apply to each event loop.
+/// The most half-open connections on one event loop.
 pub(in crate::udp) const HALF_OPEN_MAX: usize = 256;
+/// The most connections on one event loop.
 const CONNECTIONS_MAX: usize = 4096;
