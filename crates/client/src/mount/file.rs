@@ -207,6 +207,7 @@ impl OpenFile {
     /// That is none if the server declines, or unless both files are on one NFSv4.2 connection.
     pub async fn copy_from(&self, source: &Self, range: Range<u64>) -> Result<u64, Cause> {
         source.check(Access::Read).await?;
+        self.check(Access::Write).await?;
         let (Protocol::V4(to), Protocol::V4(from)) = (&*self.mount().0, &*source.mount().0) else {
             return Ok(0);
         };

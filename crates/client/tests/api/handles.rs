@@ -273,6 +273,20 @@ async fn each_call_carries_the_credential_of_its_mount() {
 }
 
 #[tokio::test]
+async fn a_server_side_copy_leaves_its_callers_write_protected_file_alone() {
+    let served = LocalExport::new(Version::V4_2).await;
+    served.chmod("", 0o777);
+    served.write("source", "contents");
+    let credential = Credential::new(OTHER_USER, OTHER_USER, &[]);
+    let mount = served.mount().with_credential(credential);
+    let created = mount.create(mount.root(), "file".as_ref(), 0o444, Creation::Guarded);
+    let file = mount.open_deferred(&created.await.unwrap().node);
+    let copied = file.copy_from(&served.open("source").await, 0..8).await;
+    assert_eq!(errno(copied), Some(libc::EACCES));
+    assert_eq!(served.read("file"), b"");
+}
+
+#[tokio::test]
 async fn extended_attributes_are_those_of_the_local_file() {
     let served = LocalExport::new(Version::V4_2).await;
     served.write("file", "");
