@@ -7,6 +7,7 @@ use flitfs_client::LockKind::{Exclusive, Shared};
 use flitfs_client::{Cause, Client, File, LockKind, Result};
 use flitfs_nfs::v4::{Opcode, Status};
 use flitfs_test_support::until;
+use tokio::io::AsyncWriteExt;
 
 use crate::RelayedServer;
 use crate::relay::Action;
@@ -132,6 +133,19 @@ async fn after_a_restart_without_reclaim_locks_are_reported_lost_and_files_reope
     setup.restart(false);
     assert_lost(&client, &file).await;
     plain.unwrap().write_at(0, "data").await.unwrap();
+}
+
+#[tokio::test]
+async fn unlock_reports_a_write_that_failed_because_another_owner_lost_its_lock() {
+    let mut setup = RelayedServer::new();
+    let client = setup.connect().await;
+    let mut file = client.create_new("/file", 0o644).await.unwrap();
+    let owner = file.as_open_file().new_lock_owner();
+    owner.lock(.., Exclusive).await.unwrap();
+    setup.restart(false);
+    file.write_all(b"unprotected").await.unwrap();
+    let error = file.unlock(..).await.unwrap_err();
+    assert!(matches!(error.cause(), Cause::LockLost), "{error}");
 }
 
 #[tokio::test]

@@ -159,12 +159,13 @@ impl File {
     /// After [`Cause::LockLost`] this `File` holds none at all, and can be used again.
     pub async fn unlock(&self, range: impl RangeBounds<u64>) -> Result<()> {
         let owner = self.lock_owner().await;
-        match self.inner.take_write_error() {
-            // The unlock below reports a lost lock too, and must run to clear the loss.
-            Err(error) if matches!(error.cause(), Cause::LockLost) => {}
-            written => written?,
-        }
-        owner.unlock(range).await.map_err(|cause| self.error(cause))
+        let written = match self.inner.take_write_error() {
+            Err(error) if !matches!(error.cause(), Cause::LockLost) => return Err(error),
+            // After a lost lock, the unlock must run to clear the loss.
+            written => written,
+        };
+        let unlocked = owner.unlock(range).await;
+        unlocked.map_err(|cause| self.error(cause)).and(written)
     }
 
     async fn lock_owner(&self) -> LockOwner {
