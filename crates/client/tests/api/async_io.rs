@@ -1,6 +1,9 @@
 //! A file as tokio's `AsyncRead`, `AsyncWrite` and `AsyncSeek`.
 
+use std::future::poll_fn;
 use std::io::{ErrorKind, SeekFrom};
+use std::pin::pin;
+use std::task::Poll;
 
 use flitfs_client::Version;
 use flitfs_client::mount::Credential;
@@ -115,4 +118,31 @@ async fn an_abandoned_read_loses_no_data() {
     file.read_to_string(&mut rest).await.unwrap();
     assert_eq!(rest, "3456789");
     assert_eq!(served.read("file"), b"0ab3456789");
+}
+
+#[tokio::test]
+async fn an_abandoned_read_does_not_hide_a_later_write_at() {
+    let served = LocalExport::new(Version::V4_2).await;
+    let mut file = served.client.create_new("/file", 0o644).await.unwrap();
+    file.write_at(0, "old").await.unwrap();
+    abandon_when_answered(file.read(&mut [0; 3])).await;
+    file.write_at(0, "new").await.unwrap();
+    let mut contents = String::new();
+    file.read_to_string(&mut contents).await.unwrap();
+    assert_eq!(contents, "new");
+}
+
+/// Starts `operation`, and drops it when it is woken, before it has seen its result.
+async fn abandon_when_answered(operation: impl Future) {
+    let mut operation = pin!(operation);
+    let mut has_started = false;
+    poll_fn(|cx| {
+        if !has_started {
+            has_started = true;
+            assert!(operation.as_mut().poll(cx).is_pending());
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    })
+    .await;
 }

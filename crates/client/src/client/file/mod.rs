@@ -174,6 +174,7 @@ impl File {
 
     /// The open file, once any write through `AsyncWrite` has ended.
     async fn after_write(&self) -> &OpenFile {
+        self.cursor.mark_stale();
         self.cursor.write_ended().await;
         &self.inner.open
     }

@@ -6,7 +6,9 @@
 //! so writes land in order.
 
 use std::io::{self, ErrorKind, SeekFrom};
+use std::mem;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -31,9 +33,25 @@ pub(super) struct Cursor {
     seek: Option<Task<io::Result<u64>>>,
     /// The commit of a shutdown.
     commit: Option<Task<Result<()>>>,
+    /// Whether one of the `File`'s own methods has run since `read` was started.
+    is_stale: AtomicBool,
 }
 
 impl Cursor {
+    /// Notes a call of one of the `File`'s own methods. Those borrow the `File`, so a read that is
+    /// under way has been abandoned, and its result may be from before a write or a lock.
+    pub(super) fn mark_stale(&self) {
+        if self.read.is_some() {
+            self.is_stale.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn drop_stale(&mut self) {
+        if mem::take(self.is_stale.get_mut()) {
+            self.read = None;
+        }
+    }
+
     pub(super) async fn write_ended(&self) {
         if let Some(write) = &self.write {
             write.clone().await;
@@ -113,6 +131,7 @@ impl AsyncRead for File {
         if buf.remaining() == 0 {
             return Poll::Ready(Ok(()));
         }
+        this.cursor.drop_stale();
         let offset = this.cursor.position;
         let read = this.cursor.read.get_or_insert_with(|| {
             let file = this.inner.clone();
