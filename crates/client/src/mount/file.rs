@@ -50,6 +50,14 @@ struct Uncommitted {
     count: u64,
 }
 
+/// The reply to a COMMIT, which has yet to be compared with the file's writes.
+pub(crate) struct CommitReply {
+    /// The writes that were uncommitted when the call was made.
+    before: Uncommitted,
+    /// The server's verifier, or `None` if no call was needed.
+    verifier: Option<Verifier>,
+}
+
 impl Mount {
     /// Opens a regular file, or fails if `access` is not allowed.
     ///
@@ -175,8 +183,7 @@ impl OpenFile {
     /// After [`Cause::WritesLost`], all that was written since the last success must be written
     /// again: the client keeps no copy.
     pub async fn commit(&self) -> Result<(), Cause> {
-        self.commit_writes().await?;
-        self.0.open.check_locks()
+        self.finish_commit(self.send_commit().await?)
     }
 
     /// Cuts the file off at `size` bytes, or fills it up to there with zeros.
@@ -237,17 +244,33 @@ impl OpenFile {
     }
 
     pub(super) async fn commit_writes(&self) -> Result<(), Cause> {
+        self.record_commit(self.send_commit().await?)
+    }
+
+    /// The first half of [`Self::commit`]. It records nothing, so if its reply is dropped, the next
+    /// commit still finds any lost writes.
+    pub(crate) async fn send_commit(&self) -> Result<CommitReply, Cause> {
         let before = *self.0.uncommitted.lock();
-        let Some(written) = before.verifier else {
-            return Ok(());
+        let verifier = match before.verifier {
+            Some(_) => Some(either!(self.mount(), mount => mount.commit(self.handle()).await?)),
+            None => None,
         };
-        let committed = either!(self.mount(), mount => mount.commit(self.handle()).await?);
+        Ok(CommitReply { before, verifier })
+    }
+
+    /// The second half of [`Self::commit`].
+    pub(crate) fn finish_commit(&self, reply: CommitReply) -> Result<(), Cause> {
+        self.record_commit(reply)?;
+        self.0.open.check_locks()
+    }
+
+    fn record_commit(&self, CommitReply { before, verifier }: CommitReply) -> Result<(), Cause> {
         let mut now = self.0.uncommitted.lock();
         if now.count == before.count {
             now.verifier = None;
             now.mixed = false;
         }
-        if before.mixed || written != committed {
+        if before.mixed || before.verifier != verifier {
             return Err(Cause::WritesLost);
         }
         Ok(())

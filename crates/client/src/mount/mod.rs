@@ -72,6 +72,7 @@ pub use crate::model::{
 };
 pub use access::{Access, AccessMask};
 pub use create::{Created, Creation};
+pub(crate) use file::CommitReply;
 pub use file::OpenFile;
 pub use listing::{Listing, ListingEntry};
 pub use locks::LockOwner;

@@ -5,8 +5,8 @@ use std::io::{ErrorKind, SeekFrom};
 use std::pin::pin;
 use std::task::Poll;
 
-use flitfs_client::Version;
 use flitfs_client::mount::Credential;
+use flitfs_client::{Cause, Version};
 use futures_util::{FutureExt, TryStreamExt};
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 
@@ -130,6 +130,23 @@ async fn an_abandoned_read_does_not_hide_a_later_write_at() {
     let mut contents = String::new();
     file.read_to_string(&mut contents).await.unwrap();
     assert_eq!(contents, "new");
+}
+
+#[tokio::test]
+async fn an_abandoned_shutdown_hides_no_lost_write() {
+    let mut served = LocalExport::new(Version::V3).await;
+    let mut file = served.client.create_new("/file", 0o644).await.unwrap();
+
+    file.write_at(0, "before").await.unwrap();
+    served.restart();
+    abandon_when_answered(file.shutdown()).await;
+    let error = file.sync().await.unwrap_err();
+    assert!(matches!(error.cause(), Cause::WritesLost), "{error}");
+
+    abandon_when_answered(file.shutdown()).await;
+    file.write_at(0, "after").await.unwrap();
+    served.restart();
+    file.shutdown().await.unwrap_err();
 }
 
 /// Starts `operation`, and drops it when it is woken, before it has seen its result.

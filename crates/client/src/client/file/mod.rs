@@ -33,7 +33,8 @@ use tokio_io::Cursor;
 /// As with `tokio::fs::File`, a write returns before it has ended:
 ///
 /// - Every later operation on the same `File` waits for it. If it fails, the next write, `flush`,
-///   `shutdown`, [`sync`](Self::sync) or [`unlock`](Self::unlock) returns the error.
+///   `shutdown`, [`sync`](Self::sync) or [`unlock`](Self::unlock) returns the error. Clones
+///   share it, as duplicated descriptors do: only the first of them to ask gets it.
 /// - `flush` waits until the server has the data. `shutdown` also puts it on stable storage.
 /// - It goes on if the `File` is dropped, and [`Client::close`] waits for it. A failure is then
 ///   only logged, so end with `shutdown`.

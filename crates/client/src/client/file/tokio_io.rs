@@ -2,8 +2,8 @@
 //!
 //! Each operation runs as a task, so it holds no slot of an NFSv4 session while its caller is not
 //! polling. A read moves the position only when its data is handed over, and can be abandoned at
-//! any time. A write moves the position at once, and is never abandoned. At most one is under way,
-//! so writes land in order.
+//! any time, as can a shutdown. A write moves the position at once, and is never abandoned. At most
+//! one is under way, so writes land in order.
 
 use std::io::{self, ErrorKind, SeekFrom};
 use std::mem;
@@ -17,7 +17,7 @@ use futures_util::future::{BoxFuture, Shared};
 use tokio::io::{AsyncRead, AsyncSeek, AsyncWrite, ReadBuf};
 
 use super::{File, FileInner};
-use crate::mount::Stability;
+use crate::mount::{CommitReply, Stability};
 use crate::task::Task;
 use crate::{Cause, Result};
 
@@ -32,16 +32,16 @@ pub(super) struct Cursor {
     /// A seek from the end of the file, which returns the new position.
     seek: Option<Task<io::Result<u64>>>,
     /// The commit of a shutdown.
-    commit: Option<Task<Result<()>>>,
-    /// Whether one of the `File`'s own methods has run since `read` was started.
+    commit: Option<Task<Result<CommitReply, Cause>>>,
+    /// Whether one of the `File`'s own methods has run since `read` or `commit` was started.
     is_stale: AtomicBool,
 }
 
 impl Cursor {
-    /// Notes a call of one of the `File`'s own methods. Those borrow the `File`, so a read that is
-    /// under way has been abandoned, and its result may be from before a write or a lock.
+    /// Notes a call of one of the `File`'s own methods. Those borrow the `File`, so a read or
+    /// commit that is under way has been abandoned, and may be from before a write or a lock.
     pub(super) fn mark_stale(&self) {
-        if self.read.is_some() {
+        if self.read.is_some() || self.commit.is_some() {
             self.is_stale.store(true, Ordering::Relaxed);
         }
     }
@@ -49,6 +49,7 @@ impl Cursor {
     fn drop_stale(&mut self) {
         if mem::take(self.is_stale.get_mut()) {
             self.read = None;
+            self.commit = None;
         }
     }
 
@@ -92,6 +93,7 @@ impl File {
         let offset = self.cursor.position;
         self.cursor.position = offset.saturating_add(data.len() as u64);
         self.cursor.read = None;
+        self.cursor.commit = None;
 
         let close_guard = self.inner.client.try_delay_close();
         let runtime = &self.inner.client.mount().connection().runtime;
@@ -169,21 +171,21 @@ impl AsyncWrite for File {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.cursor.poll_write_ended(cx));
-        // The commit of an abandoned shutdown may have found that writes were lost.
-        if let Some(commit) = &mut self.cursor.commit {
-            let committed = ready!(commit.poll_unpin(cx));
-            self.cursor.commit = None;
-            committed?;
-        }
         Poll::Ready(Ok(self.inner.take_write_error()?))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.cursor.commit.is_none() {
-            let file = self.clone();
-            self.cursor.commit = Some(Task::spawn(async move { file.sync().await }));
-        }
-        self.poll_flush(cx)
+        ready!(self.as_mut().poll_flush(cx))?;
+        let Self { inner, cursor } = self.get_mut();
+        cursor.drop_stale();
+        let commit = cursor.commit.get_or_insert_with(|| {
+            let open = inner.open.clone();
+            Task::spawn(async move { open.send_commit().await })
+        });
+        let reply = ready!(commit.poll_unpin(cx));
+        cursor.commit = None;
+        let committed = reply.and_then(|reply| inner.open.finish_commit(reply));
+        Poll::Ready(committed.map_err(|cause| inner.error(cause).into()))
     }
 }
 
