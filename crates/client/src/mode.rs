@@ -1,5 +1,7 @@
 //! The mode of a new file.
 
+use crate::metadata::MODE_BITS;
+
 /// The mode of a new file or directory, with the umask kept apart.
 ///
 /// The umask counts only where the parent directory has no default ACL, as on a local file system.
@@ -15,10 +17,13 @@ pub struct Mode {
 }
 
 impl Mode {
-    /// The `bits` that a program would give to open(2) or mkdir(2), and its `umask`.
+    /// The `bits` that a program would give to open(2) or mkdir(2), and its `umask`. Any bits of
+    /// a file type are ignored.
     pub fn new(bits: u32, umask: u32) -> Self {
-        let umask = umask & 0o777;
-        Self { bits, umask }
+        Self {
+            bits: bits & MODE_BITS,
+            umask: umask & 0o777,
+        }
     }
 
     /// The mode where there is no default ACL.

@@ -113,7 +113,7 @@ impl Limits {
 /// The attributes to change. Each that is `None` stays as it is.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct SetAttributes {
-    /// The permission, set-ID and sticky bits.
+    /// The permission, set-ID and sticky bits. Any bits of a file type are ignored.
     pub mode: Option<u32>,
     /// The owner.
     pub uid: Option<u32>,

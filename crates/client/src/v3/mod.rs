@@ -128,7 +128,7 @@ fn to_sattr(to: SetAttributes) -> v3::SetAttributes {
         None => v3::SetTime::Keep,
     };
     v3::SetAttributes {
-        mode: to.mode,
+        mode: to.mode.map(|mode| mode & MODE_BITS),
         uid: to.uid,
         gid: to.gid,
         size: to.size,

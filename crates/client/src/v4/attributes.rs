@@ -77,7 +77,7 @@ pub(super) fn to_wire(to: SetAttributes) -> Attributes<'static> {
         SetTime::Server => v4::SetTime::Server,
     };
     Attributes {
-        mode: to.mode,
+        mode: to.mode.map(|mode| mode & MODE_BITS),
         owner: to.uid.map(Owner::Id),
         owner_group: to.gid.map(Owner::Id),
         size: to.size,
@@ -141,6 +141,13 @@ const NAMES_KNOWN_MAX: usize = 1024;
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// A server must refuse them (RFC 8881 §6.2.4).
+    #[test]
+    fn the_file_type_bits_of_a_mode_are_not_sent() {
+        assert_eq!(to_wire(SetAttributes::mode(0o104755)).mode, Some(0o4755));
+        assert_eq!(crate::Mode::new(0o040755, 0o022).bits, 0o755);
+    }
 
     #[test]
     fn an_owner_is_a_number_or_a_name_of_this_machine() {
