@@ -210,9 +210,14 @@ fn with_few_descriptors_an_open_is_refused_but_never_lost_and_other_clients_are_
     let opens = take_all_files(&a, dir.path(), "a");
     // A file that is open and locked takes three descriptors.
     assert!(3 * opens.len() > 1024 / 2, "{}", opens.len());
-    let creating = create("new", CreateHow::Guarded(mode(0o644)));
-    assert_eq!(a.on(a.root(), creating.clone()), Err(Status::DELAY));
-    assert!(!dir.path().join("new").exists());
+    // The server closes cached files once they are idle, which makes room for some more opens.
+    let create_file = |name: &str| a.on(a.root(), create(name, CreateHow::Guarded(mode(0o644))));
+    let (refused, status) = (0..1024)
+        .map(|number| format!("new{number}"))
+        .find_map(|name| create_file(&name).err().map(|status| (name, status)))
+        .expect("there are not enough descriptors for all");
+    assert_eq!(status, Status::DELAY);
+    assert!(!dir.path().join(&refused).exists());
     assert!(take_all_files(&b, dir.path(), "b").len() > 10);
 
     for (number, &(file, open)) in opens.iter().enumerate() {
@@ -220,7 +225,7 @@ fn with_few_descriptors_an_open_is_refused_but_never_lost_and_other_clients_are_
         assert_eq!(a.read(file, open).unwrap(), b"old");
         a.close(file, open).unwrap();
     }
-    a.on(a.root(), creating).unwrap();
+    create_file(&refused).unwrap();
 }
 
 #[test]
