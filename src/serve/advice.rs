@@ -20,6 +20,7 @@ pub(super) static FOR_DIRECTORY: Advice = Advice {
     rdma_to_secure_export: "mount over TCP, drop --secure, or add --trust-rdma",
     foreign_handle: "mount again, or serve with the earlier --state-dir",
     tcp_is_off: "use RDMA, or add tcp to --transport",
+    unusable_state_dir: NAME_ANOTHER_STATE_DIR,
 };
 
 /// What the log advises when a client of `flitfs serve --exports FILE` is refused.
@@ -32,6 +33,7 @@ pub(super) static FOR_EXPORTS_FILE: Advice = Advice {
     rdma_to_secure_export: "mount over TCP, export it as insecure, or add --trust-rdma",
     foreign_handle: FOR_DIRECTORY.foreign_handle,
     tcp_is_off: FOR_DIRECTORY.tcp_is_off,
+    unusable_state_dir: NAME_ANOTHER_STATE_DIR,
     ..*Advice::EXPORTS_FILE
 };
 
@@ -59,7 +61,7 @@ pub(super) fn describe(error: &StartError) -> String {
 
 fn state_advice(error: &StateError) -> Option<&'static str> {
     Some(match error {
-        StateError::Unusable { .. } | StateError::IsExport => "name another with --state-dir",
+        StateError::Unusable { .. } | StateError::IsExport => NAME_ANOTHER_STATE_DIR,
         StateError::ForeignFile { .. } => "name a new or empty directory with --state-dir",
         StateError::Locked { .. } => {
             "stop it, drop --rw, or give this one its own with --state-dir"
@@ -122,3 +124,5 @@ fn advice(error: &StartError) -> Option<&'static str> {
         _ => return None,
     })
 }
+
+const NAME_ANOTHER_STATE_DIR: &str = "name another with --state-dir";

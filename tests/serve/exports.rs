@@ -74,6 +74,17 @@ fn a_directory_that_can_never_be_served_is_logged_with_its_cause_alone() {
 }
 
 #[test]
+fn an_export_of_the_state_directory_is_left_out_with_advice() {
+    let home = Home::new();
+    fs::create_dir(home.path("state")).unwrap();
+    home.write_exports("~/state localhost\n~/data localhost");
+    let _server = home.serve(&["--exports", "exports"]).unwrap();
+    let log = home.read("log");
+    let advised = "cannot be the export itself; name another with --state-dir";
+    assert!(log.contains(advised), "{log}");
+}
+
+#[test]
 fn options_that_the_file_would_overrule_are_refused() {
     let home = Home::new();
     home.write_exports("~/data *");

@@ -14,6 +14,7 @@ use super::{BoxError, InstanceOpener, TableInstaller};
 use crate::Export;
 use crate::exports_file::{MountedPath, OpenResults, find_directories, find_directory};
 use crate::hang_guard::HangGuard;
+use crate::policy::Advice;
 
 pub(super) struct DirectoryCache {
     state: Arc<SharedState>,
@@ -30,8 +31,21 @@ pub(super) struct DirectoryCache {
 enum OpenError {
     #[error("calls on its earlier mount are still running")]
     Locked,
+    /// Another state directory would cure this.
+    #[error(transparent)]
+    UnusableStateDir(StateError),
     #[error(transparent)]
     Other(#[from] BoxError),
+}
+
+impl OpenError {
+    /// The message, followed by the advice on it if there is any.
+    fn describe(&self, advice: &Advice) -> String {
+        match self {
+            Self::UnusableStateDir(error) => format!("{error}; {}", advice.unusable_state_dir),
+            _ => self.to_string(),
+        }
+    }
 }
 
 impl DirectoryCache {
@@ -95,9 +109,10 @@ impl DirectoryCache {
         opened.retain(|_, result| !matches!(result, Err(OpenError::Locked)));
         opened.extend(self.open_anew(&locked, &installer.instance_opener));
 
+        let advice = installer.advice_or(Advice::EXPORTS_FILE);
         for (MountedPath { path, .. }, outcome) in opened {
             let outcome = outcome.map(|directory| self.insert(&path, directory));
-            results.insert(path, outcome.map_err(|error| error.to_string()));
+            results.insert(path, outcome.map_err(|error| error.describe(advice)));
         }
         for path in displaced
             .iter()
@@ -203,6 +218,9 @@ fn open(
     find_directory(path).map_err(BoxError::from)?;
     let state = state.of_export(path).map_err(|error| match error {
         StateError::Locked { .. } => OpenError::Locked,
+        StateError::Unusable { .. } | StateError::IsExport | StateError::ForeignFile { .. } => {
+            OpenError::UnusableStateDir(error)
+        }
         error => OpenError::Other(error.into()),
     })?;
     let key = state.key();

@@ -70,13 +70,18 @@ impl TableInstaller {
         }
     }
 
+    /// The embedder's advice, or else `default`.
+    pub(super) fn advice_or(&self, default: &'static Advice) -> &'static Advice {
+        self.advice.unwrap_or(default)
+    }
+
     /// Builds a table of `exports`, with the server's settings and advice.
     pub(super) fn table(
         &self,
         mut exports: Vec<export::ServedExport>,
         default_advice: &'static Advice,
     ) -> Result<ExportTable, TableError> {
-        let advice = self.advice.unwrap_or(default_advice);
+        let advice = self.advice_or(default_advice);
         for rule in exports.iter_mut().flat_map(|export| &mut export.rules) {
             rule.options.advice = advice;
         }

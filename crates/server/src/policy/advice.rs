@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-/// What the log tells the administrator to do when a client is refused.
+/// What the log tells the administrator to do when a client is refused, or an export is left
+/// out.
 ///
 /// By default the advice names the settings of this library, or the options of the exports file. A
 /// program with settings of its own can name those instead, through
@@ -44,6 +45,9 @@ pub struct Advice {
     pub foreign_handle: &'static str,
     /// For an NFS call over TCP, when only MOUNT is served there.
     pub tcp_is_off: &'static str,
+    /// For a directory of an exports file that is left out, because its state cannot be kept in the
+    /// state directory.
+    pub unusable_state_dir: &'static str,
 }
 
 impl Advice {
@@ -100,6 +104,7 @@ static LIBRARY: Advice = Advice {
     rdma_to_secure_export: "mount over TCP, or see Options::secure and Builder::trust_rdma",
     foreign_handle: "mount again, or serve with the earlier Builder::key",
     tcp_is_off: "use RDMA, or see Builder::transports",
+    unusable_state_dir: "give SharedState::open another",
 };
 
 static EXPORTS_FILE: Advice = Advice {
