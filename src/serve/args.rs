@@ -85,7 +85,7 @@ pub(crate) struct Args {
     pub(super) lid: Option<Lid>,
     /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that can be had, but opa]
     #[arg(help_heading = CONNECTION, long, value_name = "T,...", value_delimiter = ',')]
-    transport: Vec<TransportName>,
+    transport: Vec<ServedTransport>,
     /// Register with rpcbind or answer on port 111, or fail [default: tried with --exports on port 2049]
     #[arg(help_heading = CONNECTION, long)]
     pub(super) rpcbind: bool,
@@ -132,11 +132,11 @@ impl Args {
         }
         if !self.transport.is_empty() {
             builder = builder.transports(self.transport.iter().map(|name| match name {
-                TransportName::Verbs => Transport::Rdma(Provider::Verbs),
-                TransportName::Roce => Transport::Rdma(Provider::Roce),
-                TransportName::Iwarp => Transport::Rdma(Provider::Iwarp),
-                TransportName::Opa => Transport::Rdma(Provider::Opa),
-                TransportName::Tcp => Transport::Tcp,
+                ServedTransport::Verbs => Transport::Rdma(Provider::Verbs),
+                ServedTransport::Roce => Transport::Rdma(Provider::Roce),
+                ServedTransport::Iwarp => Transport::Rdma(Provider::Iwarp),
+                ServedTransport::Opa => Transport::Rdma(Provider::Opa),
+                ServedTransport::Tcp => Transport::Tcp,
             }));
         }
         builder
@@ -168,16 +168,16 @@ impl Args {
     }
 
     pub(super) fn serves_opa(&self) -> bool {
-        self.transport.contains(&TransportName::Opa)
+        self.transport.contains(&ServedTransport::Opa)
     }
 
     pub(super) fn serves_tcp(&self) -> bool {
-        self.transport.is_empty() || self.transport.contains(&TransportName::Tcp)
+        self.transport.is_empty() || self.transport.contains(&ServedTransport::Tcp)
     }
 }
 
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
-enum TransportName {
+enum ServedTransport {
     Verbs,
     Roce,
     Iwarp,

@@ -64,7 +64,7 @@ async fn exchange<F: Future<Output = Response>>(
 ) -> io::Result<()> {
     let exchange = async {
         let (response, is_head) = match read_request(&mut stream).await? {
-            Ok(Request { path, is_head }) => (get(path).await, is_head),
+            Ok(HttpRequest { path, is_head }) => (get(path).await, is_head),
             Err(status) => (Response::new(status, format!("{status}\n")), false),
         };
         let Response {
@@ -87,7 +87,7 @@ async fn exchange<F: Future<Output = Response>>(
     timeout(EXCHANGE_TIMEOUT, exchange).await?
 }
 
-struct Request {
+struct HttpRequest {
     /// Without the query.
     path: String,
     is_head: bool,
@@ -96,7 +96,7 @@ struct Request {
 /// The request, or the status that refuses it.
 async fn read_request(
     stream: &mut (impl AsyncRead + Unpin),
-) -> io::Result<Result<Request, &'static str>> {
+) -> io::Result<Result<HttpRequest, &'static str>> {
     let mut head = vec![0; HEAD_BYTES_MAX];
     let mut filled = 0;
     while filled < head.len() {
@@ -108,7 +108,7 @@ async fn read_request(
         let mut request = httparse::Request::new(&mut headers);
         return Ok(match (request.parse(&head[..filled]), request.method) {
             (Ok(httparse::Status::Partial), _) => continue,
-            (Ok(_), Some(method @ ("GET" | "HEAD"))) => Ok(Request {
+            (Ok(_), Some(method @ ("GET" | "HEAD"))) => Ok(HttpRequest {
                 path: request
                     .path
                     .iter()

@@ -11,14 +11,14 @@ use tokio::sync::Notify;
 use crate::export::FileId;
 
 #[derive(Default)]
-pub(super) struct ChangeTracker {
+pub(super) struct RunningChanges {
     /// The export of each running change.
     running: Mutex<Vec<u32>>,
     /// Notified when a change finishes after its client has ended.
     finished: Notify,
 }
 
-impl ChangeTracker {
+impl RunningChanges {
     pub(super) fn begin(&self, export: u32) {
         self.running.lock().push(export);
     }

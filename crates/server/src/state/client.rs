@@ -12,7 +12,7 @@ use flitfs_runtime::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
-use super::changes::ChangeTracker;
+use super::changes::RunningChanges;
 use super::client_locks::ClientLocks;
 use super::lease::Lease;
 use super::name::ClientName;
@@ -32,7 +32,7 @@ pub(crate) struct Client {
     pub(super) protocol: Arc<dyn ClientProtocol>,
     pub(super) recovery: RecoveryStatus,
     pub(super) locks: ClientLocks,
-    pub(super) changes: ChangeTracker,
+    pub(super) changes: RunningChanges,
     /// Set once the client has ended and all its state is freed.
     pub(super) released: SetOnce<()>,
     /// The time since which all its opens have been refused for want of descriptors.
@@ -85,7 +85,7 @@ impl Client {
             protocol,
             recovery: RecoveryStatus::default(),
             locks: ClientLocks::default(),
-            changes: ChangeTracker::default(),
+            changes: RunningChanges::default(),
             released: SetOnce::new(),
             refused_since: Mutex::default(),
             has_revoked: false.into(),

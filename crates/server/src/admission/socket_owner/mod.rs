@@ -40,15 +40,15 @@ pub(super) fn is_local(mut peer: SocketAddr) -> bool {
 /// The users who could be the local peer of `origin`, or `None` if that cannot be known.
 pub(super) fn find(origin: Origin) -> Option<Vec<u32>> {
     match origin {
-        Origin::Tcp { local, peer } => find_one(Protocol::Tcp, local, peer),
+        Origin::Tcp { local, peer } => find_one(SocketProtocol::Tcp, local, peer),
         Origin::Udp {
             local,
             peer,
             answered,
         } => {
-            let mut owners = find_one(Protocol::Udp, local, peer)?;
+            let mut owners = find_one(SocketProtocol::Udp, local, peer)?;
             if answered != peer {
-                owners.extend(find_one(Protocol::Udp, local, answered)?);
+                owners.extend(find_one(SocketProtocol::Udp, local, answered)?);
             }
             Some(owners)
         }
@@ -56,7 +56,7 @@ pub(super) fn find(origin: Origin) -> Option<Vec<u32>> {
     }
 }
 
-fn find_one(protocol: Protocol, local: SocketAddr, peer: SocketAddr) -> Option<Vec<u32>> {
+fn find_one(protocol: SocketProtocol, local: SocketAddr, peer: SocketAddr) -> Option<Vec<u32>> {
     let local = canonical(local);
     let peer = canonical(peer);
     let owners_among = |sockets: Vec<SocketInfo>| owners(&sockets, protocol, local, peer);
@@ -72,7 +72,7 @@ fn find_one(protocol: Protocol, local: SocketAddr, peer: SocketAddr) -> Option<V
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Protocol {
+enum SocketProtocol {
     Tcp,
     Udp,
 }
@@ -81,7 +81,7 @@ enum Protocol {
 /// address family.
 fn owners(
     sockets: &[SocketInfo],
-    protocol: Protocol,
+    protocol: SocketProtocol,
     local: SocketAddr,
     peer: SocketAddr,
 ) -> Option<Vec<u32>> {
@@ -89,9 +89,9 @@ fn owners(
         .iter()
         .filter(|socket| socket.inode != 0)
         .filter(|socket| match protocol {
-            Protocol::Tcp => (socket.bound, socket.remote) == (peer, local),
+            SocketProtocol::Tcp => (socket.bound, socket.remote) == (peer, local),
             // Even a connected socket can send anywhere, so its remote address says nothing.
-            Protocol::Udp => socket.may_send_from(peer),
+            SocketProtocol::Udp => socket.may_send_from(peer),
         })
         .collect();
     let proven = candidates
@@ -164,13 +164,13 @@ mod tests {
         }
     }
 
-    fn owners_of(protocol: Protocol, peer: &str, rows: &[SocketInfo]) -> Option<Vec<u32>> {
+    fn owners_of(protocol: SocketProtocol, peer: &str, rows: &[SocketInfo]) -> Option<Vec<u32>> {
         let local = "127.0.0.1:2049".parse().unwrap();
         owners(rows, protocol, local, peer.parse().unwrap())
     }
 
     /// Checks that both ways to ask the kernel name this user, and find the same socket.
-    fn assert_is_ours(protocol: Protocol, local: SocketAddr, peer: SocketAddr) {
+    fn assert_is_ours(protocol: SocketProtocol, local: SocketAddr, peer: SocketAddr) {
         let local = canonical(local);
         let peer = canonical(peer);
         let asked = sock_diag::sockets(protocol, local, peer).unwrap();
@@ -204,18 +204,18 @@ mod tests {
             let local = listener.local_addr().unwrap();
             let stream = TcpStream::connect((theirs, local.port())).unwrap();
             let (_accepted, peer) = listener.accept().unwrap();
-            assert_is_ours(Protocol::Tcp, local, peer);
+            assert_is_ours(SocketProtocol::Tcp, local, peer);
             drop(stream);
             assert_eq!(find(Origin::Tcp { local, peer }), None);
 
             let socket = UdpSocket::bind((theirs, 0)).unwrap();
-            assert_is_ours(Protocol::Udp, local, socket.local_addr().unwrap());
+            assert_is_ours(SocketProtocol::Udp, local, socket.local_addr().unwrap());
         }
     }
 
     #[test]
     fn a_tcp_owner_needs_an_open_socket_with_the_exact_addresses() {
-        let tcp = |peer, row| owners_of(Protocol::Tcp, peer, &[row]);
+        let tcp = |peer, row| owners_of(SocketProtocol::Tcp, peer, &[row]);
         assert_eq!(tcp("127.0.0.1:4096", row(LOOPBACK, 7, 1)), Some(vec![7]));
         assert_eq!(tcp("127.0.0.1:4096", row(LOOPBACK, 0, 0)), None);
         assert_eq!(tcp("127.0.0.1:4096", row(ANY, 0, 1)), None);
@@ -226,7 +226,7 @@ mod tests {
     #[test]
     fn udp_owners_are_all_users_who_could_have_sent() {
         let rows = [row(ANY, 0, 1), row(LOOPBACK, 7, 2), row(ANY6, 8, 3)];
-        let udp = |peer| owners_of(Protocol::Udp, peer, &rows);
+        let udp = |peer| owners_of(SocketProtocol::Udp, peer, &rows);
         assert_eq!(udp("127.0.0.1:4096"), Some(vec![0, 7, 8]));
         assert_eq!(udp("127.0.0.2:4096"), Some(vec![0, 8]));
         assert_eq!(udp("[::1]:4096"), Some(vec![8]));
@@ -235,7 +235,7 @@ mod tests {
 
     #[test]
     fn an_ipv6_wildcard_does_not_vouch_for_an_ipv4_sender() {
-        let udp = |row| owners_of(Protocol::Udp, "127.0.0.1:4096", &[row]);
+        let udp = |row| owners_of(SocketProtocol::Udp, "127.0.0.1:4096", &[row]);
         assert_eq!(udp(row(ANY6, 0, 1)), None);
         assert_eq!(udp(row(LOOPBACK, 0, 1)), Some(vec![0]));
     }

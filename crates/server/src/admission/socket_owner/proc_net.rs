@@ -6,16 +6,16 @@
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Protocol, SocketInfo};
+use super::{SocketInfo, SocketProtocol};
 
 /// How often to read the tables before giving up. A read is not atomic, and can skip a row while
 /// other sockets come and go.
 pub(super) const READS_MAX: usize = 3;
 
-pub(super) fn sockets(protocol: Protocol) -> Vec<SocketInfo> {
+pub(super) fn sockets(protocol: SocketProtocol) -> Vec<SocketInfo> {
     let paths = match protocol {
-        Protocol::Tcp => ["/proc/net/tcp", "/proc/net/tcp6"],
-        Protocol::Udp => ["/proc/net/udp", "/proc/net/udp6"],
+        SocketProtocol::Tcp => ["/proc/net/tcp", "/proc/net/tcp6"],
+        SocketProtocol::Udp => ["/proc/net/udp", "/proc/net/udp6"],
     };
     let tables = paths.map(|path| fs::read_to_string(path).unwrap_or_default());
     tables.concat().lines().filter_map(parse).collect()

@@ -6,12 +6,12 @@ use std::net::{IpAddr, SocketAddr};
 use bytes::BufMut;
 use socket2::{Domain, Type};
 
-use super::{Protocol, SocketInfo};
+use super::{SocketInfo, SocketProtocol};
 
 /// Returns the sockets that could be `peer`, and perhaps others. An error means that the kernel
 /// cannot be asked.
 pub(super) fn sockets(
-    protocol: Protocol,
+    protocol: SocketProtocol,
     local: SocketAddr,
     peer: SocketAddr,
 ) -> io::Result<Vec<SocketInfo>> {
@@ -34,11 +34,11 @@ pub(super) fn sockets(
     match protocol {
         // Try an exact lookup first. It finds nothing if the socket is bound to a device, or if the
         // kernel module is missing, and then a dump follows.
-        Protocol::Tcp => match query.ask(&netlink) {
+        SocketProtocol::Tcp => match query.ask(&netlink) {
             Ok(found) if found.iter().any(|socket| socket.remote == local) => return Ok(found),
             _ => {}
         },
-        Protocol::Udp => query.remote.set_port(0),
+        SocketProtocol::Udp => query.remote.set_port(0),
     }
     query.is_dump = true;
     let mut found = Vec::new();
@@ -50,7 +50,7 @@ pub(super) fn sockets(
 
 #[derive(Clone, Copy)]
 struct Query {
-    protocol: Protocol,
+    protocol: SocketProtocol,
     family: i32,
     bound: SocketAddr,
     remote: SocketAddr,
@@ -89,8 +89,8 @@ impl Query {
     fn encode(self) -> Vec<u8> {
         let flags = libc::NLM_F_REQUEST | if self.is_dump { libc::NLM_F_DUMP } else { 0 };
         let protocol = match self.protocol {
-            Protocol::Tcp => libc::IPPROTO_TCP,
-            Protocol::Udp => libc::IPPROTO_UDP,
+            SocketProtocol::Tcp => libc::IPPROTO_TCP,
+            SocketProtocol::Udp => libc::IPPROTO_UDP,
         };
         let mut request = Vec::with_capacity(REQUEST_BYTES);
         request.put_u32_ne(REQUEST_BYTES as u32);
