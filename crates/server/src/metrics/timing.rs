@@ -22,7 +22,8 @@ pub struct Timing {
 impl Timing {
     /// The upper bounds of the buckets: from 4 µs to 4 s, each four times the one before.
     pub const BOUNDS: [Duration; BUCKETS - 1] = {
-        let (mut bounds, mut index) = ([Duration::ZERO; BUCKETS - 1], 0);
+        let mut bounds = [Duration::ZERO; BUCKETS - 1];
+        let mut index = 0;
         while index < bounds.len() {
             bounds[index] = Duration::from_micros(4 << (2 * index));
             index += 1;

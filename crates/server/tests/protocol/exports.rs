@@ -130,7 +130,8 @@ fn the_pseudo_file_system_shows_only_what_the_connection_can_use() {
     let (server, v3) = tree.serve("~/a US()\n~/b 192.0.2.1\n~/deep/c US(rw)");
     let session = Session::new(Connection::tcp(&server));
     let walk = |name| tree.walk(&session, name);
-    let (top, deep) = (walk("").unwrap(), walk("deep").unwrap());
+    let top = walk("").unwrap();
+    let deep = walk("deep").unwrap();
     assert_eq!(names(&session, top), ["a", "deep"]);
     assert_eq!(["b", "exports"].map(walk), [Err(v4::Status::NOENT); 2]);
     assert_eq!(walk("deep/c/file"), Ok(fh(tree.file(&v3, "deep/c"))));

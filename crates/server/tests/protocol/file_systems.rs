@@ -129,7 +129,8 @@ tests_with_mounts! {
     fn a_root_server_obeys_a_file_system_that_decides_for_itself() {
         let _mount = Fuse::mount("a", "allow_other");
         let (server, root) = serve("a", PrivateMounts::Refuse);
-        let (alice, bob) = (root.user(ALICE, &[]), root.user(BOB, &[]));
+        let alice = root.user(ALICE, &[]);
+        let bob = root.user(BOB, &[]);
         let mut session = Session::new(Connection::tcp(&server));
         session.connection.claim(BOB);
         for call in ["open", "access"] {

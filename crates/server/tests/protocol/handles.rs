@@ -42,7 +42,8 @@ fn handles_outlive_a_restart_with_the_same_key_and_the_verifier_does_not() {
 
 #[test]
 fn a_handle_of_the_parent_export_is_useless_in_a_child_with_the_same_key() {
-    let (outer, states) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let outer = tempfile::tempdir().unwrap();
+    let states = tempfile::tempdir().unwrap();
     let inner = outer.path().join("inner");
     std::fs::create_dir(&inner).unwrap();
     let serve = |dir, name| -> Server {

@@ -63,7 +63,8 @@ fn a_reply_fills_its_byte_count_and_never_passes_it() {
     let (_server, root) = start(builder());
     let dir = root.root();
     fill(&root, 40);
-    let (mut plain, mut plus) = (0, 0);
+    let mut plain = 0;
+    let mut plus = 0;
     for count in 0..700 {
         let replies = [
             root.encoded(&read_dir(dir, 0, count)),

@@ -87,7 +87,8 @@ fn what_is_not_served_gets_the_refusal_that_lets_linux_go_on() {
         .err()
     };
     let only_three = Some(Refusal::ProgramMismatch { low: 3, high: 3 });
-    let (nfsacl, nlm) = (100_227, 100_021);
+    let nfsacl = 100_227;
+    let nlm = 100_021;
     assert_eq!(call(v3::PROGRAM, 3, 0), None);
     assert_eq!(call(v3::PROGRAM, 4, 0), None);
     assert_eq!(call(v3::PROGRAM, 4, 2), Some(Refusal::ProcedureUnavailable));

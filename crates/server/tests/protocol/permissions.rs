@@ -22,7 +22,8 @@ fn only_the_callers_class_of_mode_bits_decides() {
     let (_server, root) = start(builder());
     let file = root.create(root.root(), "f", 0o046).unwrap();
     root.set(file, owner(Some(ALICE), Some(STAFF))).unwrap();
-    let (member, other) = (root.user(BOB, &[1, STAFF]), root.user(BOB, &[]));
+    let member = root.user(BOB, &[1, STAFF]);
+    let other = root.user(BOB, &[]);
     assert_eq!(root.user(ALICE, &[STAFF]).access(file), 0);
     assert_eq!(member.access(file), Access::READ);
     assert_eq!(
@@ -92,7 +93,8 @@ fn a_directory_needs_search_for_lookup_and_write_as_well_for_changes() {
 #[test]
 fn a_sticky_directory_protects_other_peoples_files() {
     let (_server, root) = start(builder());
-    let (alice, bob) = (root.user(ALICE, &[]), root.user(BOB, &[]));
+    let alice = root.user(ALICE, &[]);
+    let bob = root.user(BOB, &[]);
     let dir = alice.mkdir(root.root(), "tmp", 0o1777).unwrap();
     alice.create(dir, "alice", 0o666).unwrap();
     bob.create(dir, "bob", 0o600).unwrap();
@@ -123,7 +125,8 @@ fn moving_a_directory_elsewhere_needs_write_permission_on_it() {
 #[test]
 fn only_the_owner_changes_mode_and_group_and_only_root_gives_away() {
     let (_server, root) = start(builder());
-    let (alice, bob) = (root.user(ALICE, &[STAFF]), root.user(BOB, &[STAFF]));
+    let alice = root.user(ALICE, &[STAFF]);
+    let bob = root.user(BOB, &[STAFF]);
     let file = alice.create(root.root(), "f", 0o666).unwrap();
     assert_eq!(bob.set(file, mode(0o666)), Err(Status::PERM));
     assert_eq!(bob.set(file, owner(None, Some(STAFF))), Err(Status::PERM));

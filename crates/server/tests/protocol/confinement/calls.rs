@@ -230,7 +230,8 @@ fn make(client: &Client, target: Target, kind: v4::CreateKind) -> Outcome {
 
 fn open_to_all() -> Acls {
     let tags = [Entry::USER_OBJ, Entry::GROUP_OBJ, Entry::MASK, Entry::OTHER];
-    let (id, permissions) = (0, 7);
+    let id = 0;
+    let permissions = 7;
     let entries = tags
         .map(|tag| Entry {
             tag,
@@ -301,7 +302,8 @@ fn each_call_succeeds_where_it_is_allowed() {
             let own = format!("own/{number}");
             sandbox.populate(&format!("export/{dir}"));
             sandbox.populate(&format!("export/{own}"));
-            let (own_dir, own_file) = (client.find(&own), client.find(&format!("{own}/file")));
+            let own_dir = client.find(&own);
+            let own_file = client.find(&format!("{own}/file"));
             let is_optional = call.operation() == "CLONE" || call.label.contains("XATTR");
             let works = |target| {
                 let target = Target {

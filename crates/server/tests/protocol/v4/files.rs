@@ -43,7 +43,8 @@ pub(super) fn copy(transfer: Transfer) -> CopyRange<'static> {
 #[test]
 fn a_long_read_does_not_show_what_a_later_operation_of_its_call_wrote() {
     let disk = DiskExport::new();
-    let (old, new) = ([1; 64 << 10], [2; 64 << 10]);
+    let old = [1; 64 << 10];
+    let new = [2; 64 << 10];
     let file = disk.file("file", &old);
     let reading = read(0, old.len() as u32);
     let ops = Ops::on(file).op(reading).op(ReadPlus(reading));
@@ -172,7 +173,8 @@ fn allocate_extends_a_file_and_reserves_its_space() {
 #[test]
 fn copy_is_done_and_durable_when_it_returns() {
     let disk = DiskExport::new();
-    let (from, to) = (disk.file("from", b"abcdef"), disk.file("to", b"1234"));
+    let from = disk.file("from", b"abcdef");
+    let to = disk.file("to", b"1234");
     let run = |call| disk.session.between(from, to, call);
     let copied = run(copy(transfer(2, 3, 0))).unwrap();
     assert_eq!((copied.count, copied.callback_id), (4, None));
@@ -189,7 +191,8 @@ fn copy_is_done_and_durable_when_it_returns() {
 #[test]
 fn clone_does_all_or_says_that_the_file_system_cannot() {
     let disk = DiskExport::new();
-    let (from, to) = (disk.file("from", b"abc"), disk.file("to", b""));
+    let from = disk.file("from", b"abc");
+    let to = disk.file("to", b"");
     let expected: &[u8] = match disk
         .session
         .between(from, to, CloneRange(transfer(0, 0, 0)))

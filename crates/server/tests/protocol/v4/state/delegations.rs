@@ -19,7 +19,8 @@ type Change<'a> = &'a dyn Fn(v3::Handle, &str) -> bool;
 #[test]
 fn a_delegation_is_granted_only_if_wanted_and_the_file_has_no_writer() {
     let server = serve(builder());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let (file, writing) = a.create("file", 0o666);
     assert_eq!(b.delegation(file), None);
     a.close(file, writing).unwrap();
@@ -35,7 +36,8 @@ fn a_delegation_is_granted_only_if_wanted_and_the_file_has_no_writer() {
 #[test]
 fn every_change_from_either_version_waits_for_the_delegation() {
     let (server, old) = harness::start(builder());
-    let (holder, new) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let holder = V4Client::new(&server, "a");
+    let new = V4Client::new(&server, "b");
     let root = old.root();
     let v3 = |status: Option<v3::Status>| status.inspect(|&it| assert_eq!(it, v3::Status::JUKEBOX));
     let v4 = |status: Option<Status>| status.inspect(|&it| assert_eq!(it, Status::DELAY));
@@ -76,7 +78,8 @@ fn every_change_from_either_version_waits_for_the_delegation() {
 #[test]
 fn a_recalled_file_is_opened_for_real_and_not_delegated_again() {
     let server = serve(builder());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let file = a.file("file");
     let stateid = a.delegation(file).unwrap();
     assert_eq!(b.chmod(file, 0o644), Err(Status::DELAY));
@@ -95,7 +98,8 @@ fn a_recalled_file_is_opened_for_real_and_not_delegated_again() {
 #[test]
 fn a_recall_is_repeated_after_a_refusal_and_after_a_broken_backchannel() {
     let server = serve(builder());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let file = a.file("file");
     let stateid = a.delegation(file).unwrap();
     *a.callback_handler.refusals.lock() = vec![Err(Refusal::SystemError), Ok(Status::BAD_STATEID)];
@@ -113,7 +117,8 @@ fn a_recall_is_repeated_after_a_refusal_and_after_a_broken_backchannel() {
 #[test]
 fn a_recall_that_waited_its_turn_is_dropped_if_the_delegation_came_back() {
     let (server, silent) = harness::start(builder());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let [kept, returned] = ["kept", "returned"].map(|name| a.file(name));
     let stateids = [kept, returned].map(|file| a.delegation(file).unwrap());
     // Callbacks go to the connection that was bound last, and `silent` never answers them.
@@ -142,7 +147,8 @@ fn a_recall_that_waited_its_turn_is_dropped_if_the_delegation_came_back() {
 #[test]
 fn a_delegation_that_is_not_returned_is_revoked() {
     let server = serve(with_short_lease());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let file = a.file("file");
     let stateid = a.delegation(file).unwrap();
     eventually(|| a.flags().and(b.open(file, Open::WRITE, 0)).ok());
@@ -183,8 +189,10 @@ fn a_local_process_recalls_a_delegation() {
 fn the_holder_may_open_for_writing_at_once_and_others_may_not() {
     let dir = scratch();
     let (server, _state) = serve_dir(&dir);
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
-    let (own, other) = (a.file("own"), a.file("other"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
+    let own = a.file("own");
+    let other = a.file("other");
     let delegations = [own, other].map(|file| a.delegation(file).unwrap());
     assert!(a.open(own, Open::WRITE, 0).is_ok());
     assert_eq!(a.callback(), Callback::Recall(delegations[0]));

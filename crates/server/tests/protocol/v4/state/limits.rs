@@ -111,7 +111,8 @@ fn one_client_does_not_take_all_the_opens() {
 #[test]
 fn one_client_does_not_take_all_the_locks() {
     let server = serve(builder());
-    let (greedy, other) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let greedy = V4Client::new(&server, "a");
+    let other = V4Client::new(&server, "b");
     let file = other.file("file");
     let open = greedy.open(file, Open::READ, 0).unwrap();
     let take = |number: u64| lock(open, "o", LockKind::Read, (number * 4, 3));

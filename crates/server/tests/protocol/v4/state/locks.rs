@@ -28,7 +28,8 @@ fn conflict(
 #[test]
 fn a_lock_denies_other_owners_and_can_be_given_up_in_part() {
     let server = serve(builder());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let (file, open) = a.create("file", 0o666);
     let held = a.on(file, lock(open, "one", LockKind::Write, (10, 30)));
     let held = a.unlock(file, held.unwrap(), (20, 10)).unwrap();
@@ -69,7 +70,8 @@ fn a_lock_needs_the_right_open_and_a_real_range() {
 #[test]
 fn a_waiter_is_told_when_close_frees_the_lock() {
     let server = serve(builder());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let (file, open) = a.create("file", 0o666);
     let held = a.on(file, lock(open, "o", LockKind::Read, WHOLE)).unwrap();
     let theirs = b.open(file, Open::BOTH, 0).unwrap();
@@ -113,7 +115,8 @@ fn a_lock_holds_against_a_local_process_also_after_an_upgrade() {
 fn a_range_that_two_owners_share_holds_against_a_local_process_until_both_let_go() {
     let dir = scratch();
     let [(server, _state), (local, _local_state)] = [(); 2].map(|()| serve_dir(&dir));
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let (file, open) = a.create("file", 0o666);
     a.on(file, lock(open, "o", LockKind::Read, (0, 30)))
         .unwrap();
@@ -135,7 +138,8 @@ fn a_waiter_for_a_local_lock_is_told_to_ask_again() {
     // A second server stands for the local process, whose own locks any close here would drop.
     let dir = scratch();
     let [(server, _state), (local, _local_state)] = [(); 2].map(|()| serve_dir(&dir));
-    let (peer, process) = (V4Client::new(&server, "a"), V4Client::new(&local, "b"));
+    let peer = V4Client::new(&server, "a");
+    let process = V4Client::new(&local, "b");
     let (theirs, their_open) = process.create("file", 0o666);
     process
         .on(theirs, lock(their_open, "o", LockKind::Write, (5, 5)))

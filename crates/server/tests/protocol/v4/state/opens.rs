@@ -60,7 +60,8 @@ fn open_needs_a_regular_file_and_valid_share_bits() {
 #[test]
 fn a_share_reservation_keeps_out_opens_and_bare_io_and_a_refusal_loses_nothing() {
     let server = serve(builder());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let file = a.file("file");
     a.write(file, Stateid::ANONYMOUS, b"data").unwrap();
     let held = a.open(file, Open::BOTH, Open::BOTH).unwrap();
@@ -112,8 +113,10 @@ fn an_open_that_denies_reading_and_only_writes_can_be_downgraded() {
 #[test]
 fn a_stateid_is_good_for_one_client_one_file_and_its_latest_seqid() {
     let server = serve(builder());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
-    let (file, other) = (a.file("file"), a.file("other"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
+    let file = a.file("file");
+    let other = a.file("other");
     let first = a.open(file, Open::READ, 0).unwrap();
     let second = a.open(file, Open::WRITE, 0).unwrap();
     let numbered = |seqid| Stateid { seqid, ..first };
@@ -179,7 +182,8 @@ fn an_open_serves_its_opener_after_chmod_and_nobody_else() {
 #[test]
 fn a_stateid_opens_no_other_way_to_a_file_for_another_user_or_client() {
     let server = serve(builder());
-    let (mut own, other) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let mut own = V4Client::new(&server, "a");
+    let other = V4Client::new(&server, "b");
     let (public, (secret, stateid)) = (own.file("public"), own.create("secret", 0o600));
     own.write(secret, stateid, b"data").unwrap();
     own.write(public, Stateid::ANONYMOUS, b"none").unwrap();

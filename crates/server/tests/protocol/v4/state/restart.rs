@@ -168,7 +168,8 @@ fn a_client_that_misses_the_grace_period_never_reclaims() {
 fn a_client_that_lost_its_lease_never_reclaims() {
     let machine = Machine::new();
     let server = machine.start(with_short_lease());
-    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let a = V4Client::new(&server, "a");
+    let b = V4Client::new(&server, "b");
     let file = a.file("file");
     take_lock(&a, file).unwrap();
     eventually(|| take_lock(&b, file).ok());
@@ -266,7 +267,8 @@ fn a_server_keeps_its_identity_only_with_its_records() {
         let client = V4Client::new(&server, "a").client;
         (client.owner_major, client.scope)
     };
-    let (one, other) = (Machine::new(), Machine::new());
+    let one = Machine::new();
+    let other = Machine::new();
     let first = identity(one.start(builder()));
     assert_eq!(identity(one.start(builder())), first);
     assert_ne!(identity(other.start(builder())), first);

@@ -153,7 +153,8 @@ fn a_lost_backchannel_is_reported_until_another_is_bound() {
 #[test]
 fn a_client_that_restarts_loses_its_state_at_once() {
     let server = serve(builder());
-    let (old, other) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
+    let old = V4Client::new(&server, "a");
+    let other = V4Client::new(&server, "b");
     let file = old.file("file");
     old.open(file, Open::READ, Open::BOTH).unwrap();
     assert_eq!(other.open(file, Open::READ, 0), Err(Status::SHARE_DENIED));
