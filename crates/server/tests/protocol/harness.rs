@@ -13,7 +13,7 @@ use flitfs_nfs::v3::{
 use flitfs_nfs::{Outcome, Request, mount};
 use flitfs_rpc::{CallHeader, Credential, Procedure, Refusal, ReplyHeader, SysCredential};
 use flitfs_server::fs::MemoryFs;
-use flitfs_server::{Builder, Server, Squash, Transport};
+use flitfs_server::{Builder, Server, Squash, Transport, User};
 use flitfs_test_support::{TIMEOUT, read_record, record};
 use flitfs_xdr::{Decode, Decoder, Encode};
 
@@ -43,6 +43,11 @@ pub(crate) fn procedure<R: Request>() -> Procedure {
         version: R::VERSION,
         number: R::NUMBER,
     }
+}
+
+/// A user whose group has the same ID.
+pub(crate) fn user(id: u32) -> User {
+    User { uid: id, gid: id }
 }
 
 pub(crate) fn mode(mode: u32) -> SetAttributes {

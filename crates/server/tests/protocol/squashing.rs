@@ -19,10 +19,6 @@ fn identity(client: &Client) -> Result<User, Status> {
     })
 }
 
-fn user(id: u32) -> User {
-    User { uid: id, gid: id }
-}
-
 #[test]
 fn the_default_is_read_only_with_root_squashed() {
     let (_server, root) = start(Server::builder().any_ports());

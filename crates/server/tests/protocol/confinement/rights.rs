@@ -10,7 +10,7 @@ use super::calls::Effect;
 use super::client::Client;
 use super::on_every_route;
 use super::sandbox::{Sandbox, targets};
-use crate::harness::{ALICE, BOB, STAFF, write_call};
+use crate::harness::{ALICE, BOB, STAFF, user, write_call};
 use crate::v4::harness::write;
 
 #[test]
@@ -127,10 +127,6 @@ fn a_squashed_root_can_append_and_its_connection_lives_on() {
         let contents = fs::read(sandbox.path("export/own/file"));
         assert_eq!(contents.unwrap(), b"ordinary!!");
     });
-}
-
-fn user(id: u32) -> User {
-    User { uid: id, gid: id }
 }
 
 const SQUASHED: u32 = 70_003;

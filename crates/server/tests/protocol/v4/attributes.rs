@@ -21,13 +21,6 @@ fn set(attributes: Attributes) -> SetAttr {
     }
 }
 
-fn mode(mode: u32) -> Attributes<'static> {
-    Attributes {
-        mode: Some(mode),
-        ..Default::default()
-    }
-}
-
 #[test]
 fn every_supported_attribute_has_a_value_and_no_other_does() {
     let (_server, _, mut session) = start();

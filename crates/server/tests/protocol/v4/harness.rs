@@ -73,6 +73,13 @@ pub(crate) fn read(offset: u64, count: u32) -> Read {
     }
 }
 
+pub(crate) fn mode(mode: u32) -> Attributes<'static> {
+    Attributes {
+        mode: Some(mode),
+        ..Default::default()
+    }
+}
+
 pub(crate) fn write(offset: u64, data: &[u8]) -> Write {
     Write {
         stateid: Stateid::ANONYMOUS,

@@ -19,6 +19,7 @@ use tempfile::TempDir;
 
 use crate::harness::builder;
 pub(super) use crate::harness::{ALICE, BOB};
+pub(super) use crate::v4::harness::mode;
 use crate::v4::harness::{CHANNEL, Connection, Session, read, write};
 pub(super) use crate::v4::harness::{Ops, fh};
 
@@ -165,13 +166,6 @@ pub(super) fn create<'a>(name: &'a str, how: CreateHow<'a>) -> Open<'a> {
         create: Some(how),
         claim: Claim::Null(name.as_bytes()),
         ..open(Open::BOTH, 0)
-    }
-}
-
-pub(super) fn mode(mode: u32) -> Attributes<'static> {
-    Attributes {
-        mode: Some(mode),
-        ..Default::default()
     }
 }
 
