@@ -137,19 +137,15 @@ impl Message {
     /// The stream in order. Whoever sends a bulk item must add its padding.
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
         let mut start = 0;
-        let tail = self.bulks.last().map_or(0, |item| item.at);
-        self.bulks
-            .iter()
-            .flat_map(move |item| {
-                let before = &self.encoded[std::mem::replace(&mut start, item.at)..item.at];
-                let bulk = if item.is_eligible {
-                    Part::Bulk(&item.bulk)
-                } else {
-                    Part::Unplaced(&item.bulk)
-                };
-                [Part::Encoded(before), bulk]
-            })
-            .chain([Part::Encoded(&self.encoded[tail..])])
+        // Runs of encoded bytes and bulk items alternate, with a run at each end.
+        (0..=2 * self.bulks.len()).map(move |index| match self.bulks.get(index / 2) {
+            None => Part::Encoded(&self.encoded[start..]),
+            Some(item) if index.is_multiple_of(2) => {
+                Part::Encoded(&self.encoded[std::mem::replace(&mut start, item.at)..item.at])
+            }
+            Some(item) if item.is_eligible => Part::Bulk(&item.bulk),
+            Some(item) => Part::Unplaced(&item.bulk),
+        })
     }
 
     /// The whole stream in one piece. This fails only if a bulk item cannot be read from its file.

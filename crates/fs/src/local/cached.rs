@@ -15,7 +15,7 @@ use super::inode::{FileKey, Inode};
 use super::node::LocalNode;
 use super::owner_override::OwnerOverride;
 use super::volume::FsType;
-use super::{LocalCore, acl, data, fd};
+use super::{LocalCore, acl, data};
 use crate::{Access, Attributes, Caller, Context, FileId, PosixAcl, Result, Timestamp};
 
 pub(super) fn resolve(fs: &LocalCore, id: &FileId) -> Result<Option<LocalNode>> {
@@ -25,10 +25,10 @@ pub(super) fn resolve(fs: &LocalCore, id: &FileId) -> Result<Option<LocalNode>> 
         return Ok(None);
     };
     let sequence = fs.owner_override.sequence();
-    let stat = fd::stat(&*inode)?;
-    let is_valid = fs.export.verify(&inode, &stat, verified)?
+    let attributes = inode.read_attributes()?;
+    let is_valid = fs.export.verify(&inode, attributes.links, verified)?
         && !fs.owner_override.may_show_override(&inode, sequence);
-    Ok(is_valid.then(|| LocalNode::new(inode, &stat)))
+    Ok(is_valid.then(|| LocalNode::with_attributes(inode, attributes)))
 }
 
 pub(super) fn attributes(owner_override: &OwnerOverride, inode: &Inode) -> Option<Attributes> {
@@ -36,8 +36,8 @@ pub(super) fn attributes(owner_override: &OwnerOverride, inode: &Inode) -> Optio
         return None;
     }
     let sequence = owner_override.sequence();
-    let stat = fd::stat(inode).ok()?;
-    (!owner_override.may_show_override(inode, sequence)).then(|| inode.attributes(&stat))
+    let attributes = inode.read_attributes().ok()?;
+    (!owner_override.may_show_override(inode, sequence)).then_some(attributes)
 }
 
 /// The access ACL, if it has been read since the file last changed.

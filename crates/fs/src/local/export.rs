@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use flitfs_runtime::descriptors;
 use parking_lot::Mutex;
-use rustix::fs::{Statx, StatxAttributes};
+use rustix::fs::StatxAttributes;
 use rustix::io::Errno;
 
 use super::boundary::Boundary;
@@ -288,7 +288,7 @@ impl LocalExport {
             return Ok(None);
         };
         let stat = fd::stat(&*inode)?;
-        let is_inside = self.verify(&inode, &stat, verified)?;
+        let is_inside = self.verify(&inode, stat.stx_nlink, verified)?;
         Ok(is_inside.then_some((inode, stat)))
     }
 
@@ -297,11 +297,11 @@ impl LocalExport {
     pub(super) fn verify(
         &self,
         inode: &Inode,
-        stat: &Statx,
+        links: u32,
         verified: Option<Instant>,
     ) -> Result<bool> {
         let key = inode.key;
-        if inode.counts_links && stat.stx_nlink == 0 {
+        if inode.counts_links && links == 0 {
             self.cache.remove(key);
             self.search_for(&inode.id).deleted(key);
             return Err(Error::Stale);

@@ -18,7 +18,7 @@ use super::fd;
 
 use super::volume::Volume;
 use crate::digest::digest64;
-use crate::{Attributes, Device, Entry, FileId, FileType};
+use crate::{Attributes, Device, Entry, FileId, FileType, Timestamp};
 
 pub(super) struct Inode {
     descriptors: DeferredClose<Descriptors>,
@@ -195,6 +195,39 @@ impl Inode {
         }
     }
 
+    /// Reads the attributes afresh. It uses `fstat`, which is quicker than `statx`.
+    #[allow(
+        clippy::useless_conversion,
+        clippy::unnecessary_cast,
+        reason = "types vary by target"
+    )]
+    pub(super) fn read_attributes(&self) -> Result<Attributes> {
+        let stat = rustix::fs::fstat(self)?;
+        let time = |seconds, nanoseconds| Timestamp {
+            seconds: i64::from(seconds),
+            nanoseconds: nanoseconds as u32,
+        };
+        Ok(Attributes {
+            file_type: self.file_type,
+            mode: stat.st_mode & 0o7777,
+            links: stat.st_nlink as u32,
+            uid: stat.st_uid,
+            gid: stat.st_gid,
+            size: stat.st_size as u64,
+            used: (stat.st_blocks as u64).saturating_mul(512),
+            device: Device {
+                major: rustix::fs::major(stat.st_rdev),
+                minor: rustix::fs::minor(stat.st_rdev),
+            },
+            fsid: self.fsid(),
+            fileid: self.fileid,
+            atime: time(stat.st_atime, stat.st_atime_nsec),
+            mtime: time(stat.st_mtime, stat.st_mtime_nsec),
+            ctime: time(stat.st_ctime, stat.st_ctime_nsec),
+            change: None,
+        })
+    }
+
     pub(super) fn entry(&self, stat: &Statx) -> Entry {
         Entry {
             id: self.id,
@@ -237,5 +270,27 @@ fn file_type(stat: &Statx) -> FileType {
         libc::S_IFCHR => FileType::CharDevice,
         libc::S_IFIFO => FileType::Fifo,
         _ => FileType::Socket,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use super::*;
+
+    #[test]
+    fn fstat_gives_the_same_attributes_as_statx() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, [1; 5000]).unwrap();
+        let before_1970 = UNIX_EPOCH - Duration::new(10, 20);
+        file.as_file().set_modified(before_1970).unwrap();
+        let volume = Inode::root(file.path().parent().unwrap()).unwrap().volume;
+        for path in [file.path(), Path::new("/dev/urandom")] {
+            let fd = rustix::fs::open(path, OFlags::PATH, Mode::empty()).unwrap();
+            let stat = fd::stat(&fd).unwrap();
+            let inode = Inode::new(fd, &stat, volume.clone()).unwrap();
+            assert_eq!(inode.read_attributes(), Ok(inode.attributes(&stat)));
+        }
     }
 }

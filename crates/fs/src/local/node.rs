@@ -21,9 +21,14 @@ pub struct LocalNode {
 
 impl LocalNode {
     pub(super) fn new(inode: Arc<Inode>, stat: &Statx) -> Self {
+        let attributes = inode.attributes(stat);
+        Self::with_attributes(inode, attributes)
+    }
+
+    pub(super) fn with_attributes(inode: Arc<Inode>, attributes: Attributes) -> Self {
         Self {
-            attributes: inode.attributes(stat),
             inode,
+            attributes,
             granted: Access::default(),
             allowed: Access::default(),
         }

@@ -17,8 +17,8 @@ use rustix::net::SendFlags;
 use smallvec::SmallVec;
 use socket2::Socket;
 
-use super::LAST_FRAGMENT;
 use super::stream::Stream;
+use super::{LAST_FRAGMENT, MARK_BYTES};
 use crate::Error;
 use crate::transport::close_files;
 
@@ -36,6 +36,9 @@ pub(super) struct RecordWriter {
 
 impl RecordWriter {
     pub(super) fn push(&mut self, record: &Message) {
+        if self.gathered.capacity() < MARK_BYTES + record.reduced().len() {
+            self.gathered.reserve(GATHER_BYTES_MIN);
+        }
         self.gathered.put_u32(LAST_FRAGMENT | record.len() as u32);
         for part in record.parts() {
             match part {
@@ -205,6 +208,8 @@ fn is_disconnection(error: &io::Error) -> bool {
     )
 }
 
+/// Room for the encoded bytes of a batch of small records, so that they share one allocation.
+const GATHER_BYTES_MIN: usize = 2 * 1024;
 /// A gather buffer that has grown beyond this is given away with its bytes, so that an idle
 /// connection does not keep it.
 const KEPT_BYTES_MAX: usize = 16 * 1024;

@@ -16,9 +16,9 @@ impl RequestContext<'_> {
         }
         let context = self.file_context(object)?;
         let cx = context.as_caller();
-        context
-            .map_attributes(context.fs.attributes(&cx, context.node).await?)
-            .await
+        let mut attributes = context.fs.attributes(&cx, context.node).await?;
+        context.fsid_map().await?.apply(&mut attributes);
+        Ok(attributes)
     }
 
     /// NFSv4's change attribute for the file that has `attributes`. The back end's own value is

@@ -4,6 +4,7 @@
 //! its back end, its options for this client, and who the caller is after squashing. A
 //! [`FileContext`] adds one resolved file, on which it runs the permission checks.
 
+use std::fmt;
 use std::ops::Deref;
 
 use flitfs_fs::{self as fs, Attributes, Caller, Context, Error, Result};
@@ -39,12 +40,11 @@ pub(super) struct FsidMap<'a> {
 }
 
 impl FsidMap<'_> {
-    pub(super) fn apply(&self, mut attributes: Attributes) -> Attributes {
+    pub(super) fn apply(&self, attributes: &mut Attributes) {
         attributes.fsid = match self.fsid_override {
             Some((top, configured)) if attributes.fsid == top => configured,
             _ => self.instance.client_fsid(attributes.fsid),
         };
-        attributes
     }
 }
 
@@ -116,34 +116,43 @@ impl RequestContext<'_> {
     /// The caller's options for the export at `position`. If the caller may not use that export,
     /// this logs why and returns the error that Linux nfsd would.
     pub(super) fn checked_options(&self, position: usize) -> Result<&Options> {
-        let refuse = |why: &str, error| {
-            let path = &self.view.table.exports[position].paths[0];
-            self.log_refusal(format_args!("{path:?} {why}"));
-            Err(error)
-        };
         let Some(options) = self.view.options(position) else {
-            return refuse("is not exported to that host", Error::Stale);
+            self.log_export_refusal(position, format_args!("is not exported to that host"));
+            return Err(Error::Stale);
         };
         if !self.view.satisfies_secure(options) {
-            let why = match self.view.port {
-                Port::Rdma => format!(
-                    "is secure, and RDMA has no privileged ports; {}",
-                    options.advice.rdma_to_secure_export
-                ),
-                _ => format!(
-                    "is secure, and the source port is not privileged; {}",
-                    options.advice.unprivileged_port
-                ),
-            };
-            return refuse(&why, Error::NotPermitted);
+            self.log_insecure_port(position, options);
+            return Err(Error::NotPermitted);
         }
         if *self.credential == Credential::None
             && options.needs_credentials
             && self.protocol != Protocol::Mount
         {
-            return refuse("needs AUTH_SYS; mount with sec=sys", Error::AccessDenied);
+            self.log_export_refusal(position, format_args!("needs AUTH_SYS; mount with sec=sys"));
+            return Err(Error::AccessDenied);
         }
         Ok(options)
+    }
+
+    #[cold]
+    fn log_insecure_port(&self, position: usize, options: &Options) {
+        let (why, advice) = match self.view.port {
+            Port::Rdma => (
+                "RDMA has no privileged ports",
+                options.advice.rdma_to_secure_export,
+            ),
+            _ => (
+                "the source port is not privileged",
+                options.advice.unprivileged_port,
+            ),
+        };
+        self.log_export_refusal(position, format_args!("is secure, and {why}; {advice}"));
+    }
+
+    #[cold]
+    fn log_export_refusal(&self, position: usize, why: fmt::Arguments<'_>) {
+        let path = &self.view.table.exports[position].paths[0];
+        self.log_refusal(format_args!("{path:?} {why}"));
     }
 }
 
@@ -171,16 +180,12 @@ impl ExportContext<'_> {
     }
 
     /// Translates one of the back end's entries into what clients see.
-    pub(super) async fn map_entry(&self, found: fs::Entry) -> Result<Entry> {
+    pub(super) async fn map_entry(&self, mut found: fs::Entry) -> Result<Entry> {
+        self.fsid_map().await?.apply(&mut found.attributes);
         Ok(Entry {
             id: self.id(found.id),
-            attributes: self.map_attributes(found.attributes).await?,
+            attributes: found.attributes,
         })
-    }
-
-    /// Translates the back end's attributes into those that clients see. Only the fsid differs.
-    pub(super) async fn map_attributes(&self, attributes: Attributes) -> Result<Attributes> {
-        Ok(self.fsid_map().await?.apply(attributes))
     }
 
     pub(super) async fn fsid_map(&self) -> Result<FsidMap<'_>> {
@@ -234,7 +239,7 @@ impl ExportContext<'_> {
 
     /// Logs a refusal and the advice on it. The line names the export, unless its path is `/`, as
     /// it is for a directory that is served alone.
-    pub(super) fn log_refusal(&self, why: impl std::fmt::Display, advice: &str) {
+    pub(super) fn log_refusal(&self, why: impl fmt::Display, advice: &str) {
         let request = self.request;
         let path = &self.export.paths[0];
         if path.parent().is_some() {

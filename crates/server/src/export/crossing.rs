@@ -179,7 +179,7 @@ impl ExportContext<'_> {
     pub(super) async fn make_object(
         &self,
         id: FileId,
-        (node, attributes): (Node, Attributes),
+        (node, mut attributes): (Node, Attributes),
         opened: Access,
     ) -> Result<Object> {
         let view = self.request.view;
@@ -198,9 +198,10 @@ impl ExportContext<'_> {
                 .filter(|&inner| view.options(inner).is_some())
                 .unwrap_or(export),
         };
+        self.fsid_map().await?.apply(&mut attributes);
         let object = Object {
             id,
-            attributes: self.map_attributes(attributes).await?,
+            attributes,
             kind: ObjectKind::Real {
                 node,
                 export,

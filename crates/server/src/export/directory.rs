@@ -110,15 +110,16 @@ impl RequestContext<'_> {
         // has been created.
         let fsids = context.fsid_map().await?;
         let cx = context.as_caller();
-        let made = self
+        let mut made = self
             .apply_change(
                 &[dir.id],
                 context.fs.create(&cx, context.node, name, new, &attributes),
             )
             .await?;
+        fsids.apply(&mut made.attributes);
         Ok(Entry {
             id: context.id(made.id),
-            attributes: fsids.apply(made.attributes),
+            attributes: made.attributes,
         })
     }
 

@@ -90,7 +90,7 @@ impl HandleSigner {
             .and_then(FileId::new)
             .ok_or(HandleError::Malformed)?;
         // The comparison takes constant time, so that its timing does not help to guess a MAC.
-        if self.mac(signed).ct_eq(mac).into() {
+        if as_number(&self.mac(signed)).ct_eq(&as_number(mac)).into() {
             Ok(id)
         } else {
             Err(HandleError::Foreign)
@@ -103,6 +103,13 @@ impl HandleSigner {
         let [mac @ .., _, _, _, _] = hasher.finish128().as_bytes();
         mac
     }
+}
+
+/// A MAC as one number, which takes one constant-time comparison instead of one for each byte.
+fn as_number(mac: &[u8; MAC_BYTES]) -> u128 {
+    let mut bytes = [0; 16];
+    bytes[..MAC_BYTES].copy_from_slice(mac);
+    u128::from_ne_bytes(bytes)
 }
 
 const VERSION: u8 = 1;
