@@ -50,7 +50,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a directory
+    /// Serve a directory, or those of an exports file
     Serve(serve::Args),
     /// List a directory
     Ls(WithServer<ls::Args>),

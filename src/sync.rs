@@ -10,7 +10,7 @@ pub(crate) struct Args {
     /// A file or directory: a local path, or nfs://HOST[:PORT]/PATH
     #[arg(value_parser = Operand::parser())]
     source: Operand,
-    /// What is to hold the same; local, or nfs://HOST[:PORT]/PATH
+    /// The copy itself, not its parent; local, or nfs://HOST[:PORT]/PATH
     #[arg(value_parser = Operand::parser())]
     dest: Operand,
     /// Copy what the symlinks in SOURCE lead to

@@ -34,14 +34,16 @@ def outcomes(
         for item in items:
             try:
                 window.append(start(item))
-            except FileNotFoundError as error:  # In no export. Any other failure would recur.
+            except FileNotFoundError as error:
+                # The path is in no export. Any other failure would recur for every item.
                 window.append(error)
             if len(window) == at_once:
                 yield next_outcome()
         while window:
             yield next_outcome()
     finally:
-        window.clear()  # A traceback would keep the calls running.
+        # Otherwise a traceback would hold the calls, and keep them running.
+        window.clear()
 
 
 def results(

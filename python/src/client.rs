@@ -34,7 +34,7 @@ impl Client {
         let options = options.0.clone();
         let connect = async move { nfs::Client::connect(&url, &options).await };
         let client = runtime.block(py, |waiter| waiter.run(connect))?;
-        let client = client.map_err(|error| error::at(&name, &error))?;
+        let client = client.map_err(|error| error::at_url(&name, &error))?;
         let connection = connection::register(py, runtime, client);
         Ok(Self { connection, origin })
     }
@@ -184,7 +184,7 @@ impl Client {
         let work = operation(connection.get()?.clone(), path);
         Ok(Call::start(connection.runtime, async move {
             let _in_use = connection;
-            work.await.map_err(|error| error::at(&name, &error))
+            work.await.map_err(|error| error::at_url(&name, &error))
         }))
     }
 
@@ -250,7 +250,7 @@ pub(crate) fn copy(
     Ok(Call::start(Runtime::current(py)?, async move {
         let _in_use = in_use;
         let copied = transfer.run().await.map(|progress| progress.bytes);
-        copied.map_err(|error| error::anywhere(&error))
+        copied.map_err(|error| error::from_error(&error))
     }))
 }
 
@@ -309,6 +309,6 @@ where
     let work = operation(Location::local(&path));
     Ok(Call::start(Runtime::current(py)?, async move {
         work.await
-            .map_err(|error| error::at(path.as_os_str(), &error))
+            .map_err(|error| error::at_url(path.as_os_str(), &error))
     }))
 }

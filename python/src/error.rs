@@ -8,7 +8,7 @@ use pyo3::PyErr;
 use pyo3::exceptions::PyOSError;
 
 /// The subclass of `OSError` for a failure at the URL `filename`.
-pub(crate) fn at(filename: &OsStr, error: &Error) -> PyErr {
+pub(crate) fn at_url(filename: &OsStr, error: &Error) -> PyErr {
     let number = error.errno();
     let text = with_advice(error.cause(), error.cause());
     // Python shows the number itself.
@@ -16,8 +16,8 @@ pub(crate) fn at(filename: &OsStr, error: &Error) -> PyErr {
     PyOSError::new_err((number, text.to_owned(), filename.to_owned()))
 }
 
-/// Like [`at`], where only the error knows which of several files is at fault.
-pub(crate) fn anywhere(error: &Error) -> PyErr {
+/// Like [`at_url`], where only the error knows which of several files is at fault.
+pub(crate) fn from_error(error: &Error) -> PyErr {
     PyOSError::new_err((error.errno(), with_advice(error, error.cause())))
 }
 

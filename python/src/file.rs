@@ -71,7 +71,7 @@ impl File {
         let runtime = self.state.runtime;
         let state = self.state.get_mut()?;
         let outcome = runtime.block(py, |waiter| work(state, waiter))?;
-        outcome.map_err(|error| error::at(&self.name, &error))
+        outcome.map_err(|error| error::at_url(&self.name, &error))
     }
 
     fn fill(&mut self, py: Python<'_>, offset: u64, mut sink: Sink) -> PyResult<usize> {
@@ -166,7 +166,10 @@ pub(crate) fn read_ranges<'py>(
     let outcomes = Vec::from_iter(requests.into_iter().map(|request| request.stopped));
     let results = outcomes.into_iter().zip(buffers).zip(&ranges);
     let results = results.map(|((outcome, buffer), (file, ..))| match outcome {
-        Some(Err(error)) => error::at(&file.name, &error).value(py).clone().into_any(),
+        Some(Err(error)) => error::at_url(&file.name, &error)
+            .value(py)
+            .clone()
+            .into_any(),
         _ => buffer.finish(),
     });
     Ok(results.collect())

@@ -27,7 +27,7 @@ pub(crate) struct Args {
     /// How many calls each client keeps in flight
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..=256))]
     depth: u16,
-    /// How many clients to be, each with a connection of its own
+    /// How many clients to run, each with its own connection
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=4096))]
     clients: u16,
     /// How long to wait after each call

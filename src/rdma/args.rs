@@ -123,10 +123,10 @@ impl LoadArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection options")]
 pub(super) struct ProviderArgs {
-    /// The provider
+    /// The RDMA transport
     #[arg(long, value_enum, default_value_t = TransportName::Roce)]
     transport: TransportName,
-    /// This end's Omni-Path LID; 0xC000 or above at either end means 16B [default: listening 1, connecting 2]
+    /// This end's Omni-Path LID; 0xc000 or more at either end selects 16B packets [default: listening 1, connecting 2]
     #[arg(long)]
     lid: Option<Lid>,
     #[command(flatten)]
