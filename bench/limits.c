@@ -5,7 +5,7 @@
  *
  *   sendfile   TCP
  *   copy       TCP, pread and write
- *   gso        UDP, pread and trains of 4 KiB packets; the receiver has GRO and paces the sender
+ *   gso        UDP, pread and GSO batches of 4 KiB packets; the receiver has GRO and paces the sender
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>

@@ -30,9 +30,8 @@ use std::process::ExitCode;
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tracing::Level;
-
 use session::WithServer;
+use tracing::Level;
 
 /// Each call allocates futures that are too large for the per-thread cache of glibc's allocator.
 #[global_allocator]

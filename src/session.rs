@@ -1,7 +1,6 @@
 //! What every client command shares: its runtime, its connections, and the clean-up at its end.
 
 use std::cell::RefCell;
-
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::time::Duration;

@@ -78,7 +78,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--beside", metavar="FILE", help="compare `peers` with this binary too")
     arguments = parser.parse_args()
     for name in set(arguments.only) - set(names):
-        parser.error(f"{name!r} is no table or workload")
+        parser.error(f"{name!r} is not a table or workload")
     return arguments
 
 

@@ -22,7 +22,7 @@ class Link:
     title: str
     mtu: int = 9000
     has_small_buffers: bool = False
-    # Otherwise packets cross in the trains that GSO makes of them, and are lost a train at a time.
+    # Otherwise packets cross in GSO batches, and are lost a whole batch at a time.
     is_segmented: bool = False
 
 

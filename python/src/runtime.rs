@@ -6,7 +6,6 @@
 //! rest.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-
 use std::time::{Duration, Instant};
 use std::{future, mem, process, thread};
 

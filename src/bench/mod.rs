@@ -9,12 +9,12 @@ use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use clap::{ValueEnum, value_parser};
 use flitfs_client::{Client, File, Url};
+use load::{Load, MIB, Results, Workload};
 use tracing::debug;
 
 use crate::output;
 use crate::parse;
 use crate::session::{Command, Session};
-use load::{Load, MIB, Results, Workload};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

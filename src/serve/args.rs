@@ -17,7 +17,7 @@ pub(crate) struct Args {
     /// Serve the directories of this exports(5) file and of FILE.d/*.exports; SIGHUP reloads them
     #[arg(long, value_name = "FILE", conflicts_with_all = SET_BY_EXPORTS)]
     pub(super) exports: Option<PathBuf>,
-    /// Only check the exports file, and print what it comes to
+    /// Only check the exports file, and print each client's options
     #[arg(long, requires = "exports", conflicts_with = "dir")]
     pub(super) check: bool,
     /// Only print the drop-in that orders flitfs.service after the mounts of the exports
@@ -50,7 +50,7 @@ pub(crate) struct Args {
     /// Count RDMA as a privileged port, as nfsd does, although any user of a client can use it
     #[arg(long)]
     pub(super) trust_rdma: bool,
-    /// Look each caller's groups up here, in place of the 16 at most that a call carries
+    /// Look up each caller's groups on this machine; a call carries at most 16
     #[arg(long)]
     manage_gids: bool,
     /// How long a silent NFSv4 client keeps its opens and locks although others want them [default: 90]
@@ -83,7 +83,7 @@ pub(crate) struct Args {
     /// The server's Omni-Path LID; 0xc000 or more at either end selects 16B packets [default: 1]
     #[arg(help_heading = CONNECTION, long)]
     pub(super) lid: Option<Lid>,
-    /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that can be had, but opa]
+    /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that are available, except opa]
     #[arg(help_heading = CONNECTION, long, value_name = "T,...", value_delimiter = ',')]
     transport: Vec<ServedTransport>,
     /// Register with rpcbind or answer on port 111, or fail [default: tried with --exports on port 2049]

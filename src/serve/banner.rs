@@ -51,7 +51,7 @@ impl Display for Banner<'_> {
             writeln!(f, "{}", self.served.why_rdma_is_refused())?;
         }
         for error in self.server.skipped() {
-            writeln!(f, "Serving the rest, but {}.", advice::describe(error))?;
+            writeln!(f, "Note: {}.", advice::describe(error))?;
         }
 
         let host = Host::new(self.server.addresses(), &self.args.allow);
@@ -245,7 +245,7 @@ impl Banner<'_> {
     fn writers(&self, acts_as_caller: bool) -> String {
         let squash = self.server.squash_user().uid;
         if !self.args.rw {
-            "nobody (add --rw to allow changes)".to_owned()
+            "none (add --rw to allow changes)".to_owned()
         } else if self.args.squash() == Squash::All {
             format!("every client, wherever user {squash} may write")
         } else if acts_as_caller {

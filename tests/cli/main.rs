@@ -36,12 +36,11 @@ use std::net::TcpListener;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 
+use fixture::{Fixture, TRANSPORTS, succeed};
 use flitfs_server::Squash;
 use flitfs_server::{Provider, Transport};
 use flitfs_test_support::pattern;
 use rustix::pty::{self, OpenptFlags};
-
-use fixture::{Fixture, TRANSPORTS, succeed};
 
 again_with_version!(v3, "3": files_are_listed_and_described, a_url_means_exactly_the_name_in_it,
     cat_streams_and_stops_quietly_at_a_closed_pipe, directories_are_made_moved_and_removed,

@@ -107,7 +107,10 @@ impl ConnectedServer {
             }
             None => {}
         }
-        let wait_max = (self.options().rdma_wait).saturating_add(took.min(EXTRA_WAIT_MAX));
+        let wait_max = self
+            .options()
+            .rdma_wait
+            .saturating_add(took.min(EXTRA_WAIT_MAX));
         if let Some(verbs) = self.try_adapter(discovery, wait_max).await {
             return Ok(verbs);
         }

@@ -7,12 +7,11 @@ pub use crate::connection::Connection;
 pub use crate::dial::{Dialer, IWPMD_DELAY};
 pub use crate::error::list_exports;
 pub use crate::model::Export;
+use crate::mount::Mount;
 pub use crate::mtu::PACKET_BYTES_MAX;
 pub use crate::options::NFS_RDMA_PORT;
 pub use crate::task::within;
 pub use crate::v3::{ListedExport, MountList, Mountd, check_same_server, own_address};
-
-use crate::mount::Mount;
 use crate::v4::RenewedLease;
 use crate::{Cause, Version, negotiate};
 

@@ -68,7 +68,8 @@ impl<'a> NameInDir<'a> {
     pub(crate) fn new(dir: Handle, name: &'a OsStr) -> Result<Self, Cause> {
         let name = name.as_bytes();
         if !Self::can_send(name) {
-            return Err(ErrorKind::InvalidFilename.into());
+            let why = "the file name is too long, or contains a NUL";
+            return Err(io::Error::new(ErrorKind::InvalidFilename, why).into());
         }
         // NFSv4 refuses these, whereas some NFSv3 servers would walk them as a path.
         if name.is_empty() || is_dot(name) || name.contains(&b'/') {

@@ -2,7 +2,6 @@
 
 use std::panic;
 use std::pin::{Pin, pin};
-
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 

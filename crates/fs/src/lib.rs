@@ -9,9 +9,11 @@
 //! use flitfs_fs::*;
 //!
 //! # tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-//! let (fs, cx) = (MemoryFs::new(), Context::new(Caller::ROOT));
+//! let fs = MemoryFs::new();
+//! let cx = Context::new(Caller::ROOT);
 //! let (root, _) = fs.resolve(&cx, &fs.root()).await?;
-//! let (name, first) = (Name::new("greeting").unwrap(), SetAttributes::default());
+//! let name = Name::new("greeting").unwrap();
+//! let first = SetAttributes::default();
 //! let entry = fs.create(&cx, &root, name, NewFile::Regular, &first).await?;
 //! let (file, _) = fs.resolve(&cx, &entry.id).await?;
 //! fs.write(&cx, &file, 0, "hello\n".into(), Stability::File).await?;

@@ -191,8 +191,9 @@ const REGIONS_MAX: usize = 1 << 16;
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use flitfs_runtime::Pool;
+
+    use super::*;
 
     /// What is left of a used buffer after `writes`, each the first packet of a longer Write.
     fn revoked_after(writes: &[(u32, &[u8])]) -> Vec<u8> {

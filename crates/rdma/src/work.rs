@@ -206,11 +206,10 @@ pub(crate) fn check_parts(into: &[u8], parts: &[(usize, Segment)]) -> Result<(),
         into.get(offset..)
             .is_some_and(|room| part.len as usize <= room.len())
     };
-    parts
-        .iter()
-        .all(fits)
-        .then_some(())
-        .ok_or(Status::LocalLength)
+    if !parts.iter().all(fits) {
+        return Err(Status::LocalLength);
+    }
+    Ok(())
 }
 
 /// Memory to expose, with the one right that the peer gets to it.

@@ -157,7 +157,7 @@ impl Export {
             let squash = options.squash_rules.squash_user().uid;
             let creates_as_squash_user = options.writable && squash_rules.squash() == Squash::All;
             if squash_rules.uses_invalid_id() {
-                return Err(self.error("4294967295 is no user or group"));
+                return Err(self.error("4294967295 is not a user or group"));
             } else if creates_as_squash_user && !self.acts_as_caller && squash != serving {
                 return Err(self.error(StartError::CannotActAs { serving, squash }));
             }

@@ -1,6 +1,6 @@
 # Drops 2% of the packets on the guest's link and on loopback, apart from the lab's command port.
-# A hook on the way out sees whole trains of packets, and its drops tell the sender. So what goes to
-# the guest takes a detour through a device that splits the trains, and is dropped on arrival there.
+# A hook on the way out sees whole GSO batches, and its drops tell the sender. So what goes to
+# the guest takes a detour through a device that splits the batches, and is dropped on arrival there.
 ip link add detour mtu 9000 type veth peer name rejoin mtu 9000
 for device in detour rejoin; do ip link set $device addrgenmode none; ip link set $device up; done
 for device in detour lo; do ethtool -K $device tso off tx-udp-segmentation off >/dev/null; done

@@ -44,7 +44,7 @@ capabilities=$(setting CapabilityBoundingSet | xargs printf ',%s' | sed s/CAP_/+
 setpriv --no-new-privs --bounding-set="-all${capabilities,,}" sh -c "exec $(setting ExecStart)" &
 await curl -fs --noproxy '*' 127.0.0.1:9049/health
 
-# With every tenth train of the server's packets lost, it must send some again.
+# With every tenth GSO batch of the server's packets lost, it must send some again.
 nft 'add table ip loss
   add chain ip loss in { type filter hook input priority 0; }
   add rule ip loss in udp sport 4791 udp length > 1000 numgen inc mod 10 0 drop'

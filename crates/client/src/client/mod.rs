@@ -12,17 +12,15 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock};
-
-use crate::connect::ConnectedServer;
-
-use crate::mount::{Follow, Handle, Mount, Node, SetAttributes};
-use crate::path;
-use crate::{Cause, Error, Metadata, Mode, Options, Result, Transport, Url, Usage};
-
 pub use dir::{DirEntry, ReadDir};
 pub use file::{Chunks, File};
 pub use nested::NestedExports;
+use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock};
+
+use crate::connect::ConnectedServer;
+use crate::mount::{Follow, Handle, Mount, Node, SetAttributes};
+use crate::path;
+use crate::{Cause, Error, Metadata, Mode, Options, Result, Transport, Url, Usage};
 
 /// A connection to one export. Clones share it.
 ///

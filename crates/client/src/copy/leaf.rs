@@ -97,7 +97,8 @@ async fn keep_if_current<D: Destination>(
     dir: &D,
     existing: &D::Entry,
 ) -> Result<bool> {
-    let (ours, theirs) = (source.metadata(), existing.metadata());
+    let ours = source.metadata();
+    let theirs = existing.metadata();
     let facts = |file: &Metadata| (file.file_type, file.size, file.modified);
     if facts(ours) != facts(theirs) {
         return Ok(false);

@@ -24,17 +24,16 @@ mod tree;
 use std::sync::Arc;
 
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
-
 pub use job::Progress;
-pub use permissions::Permissions;
-pub use plan::Location;
-
-use crate::{Cause, Client, Error, Follow, Result, task};
 use job::{Job, Observers};
 use local::{LocalDir, LocalEntry};
+pub use permissions::Permissions;
+pub use plan::Location;
 use plan::Plan;
 use remote::RemoteDir;
 use side::Source;
+
+use crate::{Cause, Client, Error, Follow, Result, task};
 
 /// A copy of a file or tree, with its modes, times and symlinks.
 ///

@@ -65,7 +65,8 @@ fn parse(temporary: &OsStr) -> Option<(u64, Option<Checkpoint>)> {
     match fields[..] {
         [name, _] => Some((hex(name)?, None)),
         [name, _, version, done] => {
-            let (version, done) = (hex(version)?, done.parse().ok()?);
+            let version = hex(version)?;
+            let done = done.parse().ok()?;
             Some((hex(name)?, Some(Checkpoint { version, done })))
         }
         _ => None,

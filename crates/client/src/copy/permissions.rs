@@ -13,12 +13,10 @@ use std::collections::HashSet;
 use std::sync::Once;
 
 use parking_lot::Mutex;
-
 use tracing::{debug, warn};
 
 use super::side::{self, Inode, Source};
 use crate::acl::{ALL, Acl, EXECUTE, Grant, Grants, READ, Users};
-
 use crate::mount::SetAttributes;
 use crate::{Metadata, Result};
 
@@ -226,7 +224,8 @@ async fn change_owner(
     gid: u32,
 ) -> Result<Metadata> {
     let change = |from, to| (from != to && to != Metadata::UNKNOWN_ID).then_some(to);
-    let (uid, gid) = (change(found.uid, uid), change(found.gid, gid));
+    let uid = change(found.uid, uid);
+    let gid = change(found.gid, gid);
     let attempt = (found.uid, uid, gid);
     if uid.or(gid).is_none() || refusals.chowns.lock().contains(&attempt) {
         return Ok(found);

@@ -63,24 +63,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use flitfs_runtime::Pool;
-
-pub use crate::cookie::Cookie;
-pub use crate::credential::Credential;
-pub use crate::model::{
-    Handle, Limits, LockConflict, Node, SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
-};
 pub use access::{Access, AccessMask};
 pub use create::{Created, Creation};
 pub(crate) use file::CommitReply;
 pub use file::OpenFile;
+use flitfs_runtime::Pool;
 pub use listing::{Listing, ListingEntry};
 pub use locks::LockOwner;
 pub use resolve::Follow;
 
 use crate::acl::Acl;
 use crate::connection::Connection;
+pub use crate::cookie::Cookie;
+pub use crate::credential::Credential;
 use crate::model::{Export, TARGET_BYTES_MAX};
+pub use crate::model::{
+    Handle, Limits, LockConflict, Node, SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
+};
 use crate::{Cause, Metadata, Usage, Version, v3, v4};
 
 /// An export, and the credential with which calls are made on it.

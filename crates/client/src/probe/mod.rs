@@ -29,12 +29,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use remedy::{MountNote, Remedy, SkipReason};
+use report::Checklist;
 pub use report::{Check, Fact, Fault, Problem, Report, Status, Step, Verdict, Working};
+use target::Target;
 
 use crate::task::Tasks;
 use crate::{Options, Transport, Url, Version};
-use report::Checklist;
-use target::Target;
 
 /// A probe of one server.
 #[derive(Clone, Debug)]

@@ -288,7 +288,8 @@ fn private_data(negotiated: Negotiated) -> Check {
 }
 
 fn inline(negotiated: Negotiated) -> Check {
-    let (call, reply) = (negotiated.call_inline_bytes, negotiated.reply_inline_bytes);
+    let call = negotiated.call_inline_bytes;
+    let reply = negotiated.reply_inline_bytes;
     Step::Inline
         .passed(format_args!("{call} bytes for calls, {reply} for replies"))
         .with("call_bytes", Fact::Number(call))

@@ -13,7 +13,6 @@ use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
 use super::target::{Target, Translation};
 use super::{Probe, diagnose};
 use crate::diagnostics::{self, Connection, Dialer, Export, ListedExport, Mountd, within};
-
 use crate::{Cause, Version, escape};
 
 pub(super) const STEPS: &[Step] = &[

@@ -15,7 +15,6 @@ use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
 use flitfs_nfs::v3;
-
 pub use identity::check_same_server;
 pub use mount_list::{MountList, own_address};
 pub(crate) use mountd::mount;

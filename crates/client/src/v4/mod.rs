@@ -21,8 +21,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use compound::{Compound, CompoundReply, PROCEDURE};
 use flitfs_nfs::v4::{self, Bitmap, Status};
-
 pub(crate) use lease::open::{LazyOpen, OpenRef};
 pub(crate) use lease::open_state::LockOwnerId;
 pub(crate) use lease::renewal::RenewedLease;
@@ -31,7 +31,6 @@ use crate::connection::Connection;
 use crate::credential::Credential;
 use crate::model::{Export, Handle, Limits, SetAttributes};
 use crate::{Capacity, Cause, Metadata, Usage, path};
-use compound::{Compound, CompoundReply, PROCEDURE};
 
 impl Connection {
     /// Whether this port serves a minor version of NFSv4.

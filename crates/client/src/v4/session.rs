@@ -175,7 +175,11 @@ impl Decode<'_> for ReplyStart {
         let has_succeeded = header.count > 0 && decoder.decode::<v4::OpResult>()? == success;
         Ok(Self {
             status: header.status.0.err(),
-            sequence: has_succeeded.then(|| decoder.decode()).transpose()?,
+            sequence: if has_succeeded {
+                Some(decoder.decode()?)
+            } else {
+                None
+            },
         })
     }
 }

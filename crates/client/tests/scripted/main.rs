@@ -19,9 +19,8 @@ use flitfs_nfs::v3::FileType::{Directory, Fifo, Regular, Symlink};
 use flitfs_nfs::v3::{self, Status};
 use flitfs_test_support::pattern;
 use parking_lot::Mutex;
-use tempfile::{NamedTempFile, tempdir};
-
 use server::{Faults, Files, ScriptedServer, TOP, TRANSFER_BYTES};
+use tempfile::{NamedTempFile, tempdir};
 
 /// Does `act` before the `nth` call of `P`, counted from 1.
 fn on_call<P: Request>(

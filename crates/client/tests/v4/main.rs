@@ -14,9 +14,8 @@ use std::time::Duration;
 use flitfs_client::{Client, Options, Transport, Url, Version};
 use flitfs_server::fs::{LocalFs, StateDir};
 use flitfs_server::{Server, Squash};
-use tempfile::TempDir;
-
 use relay::Relay;
+use tempfile::TempDir;
 
 /// A server that can restart, and a relay to it.
 struct RelayedServer {

@@ -65,7 +65,10 @@ impl JobContext<'_> {
         let caller = self.caller;
         let is_allowed = is_needless(file, caller)
             || allows(&*load(&node.inode, file.ctime)?, file, caller, wanted);
-        is_allowed.then_some(()).ok_or(Error::AccessDenied)
+        if !is_allowed {
+            return Err(Error::AccessDenied);
+        }
+        Ok(())
     }
 
     /// What the caller may do by the ACL and by the file system's own rules.

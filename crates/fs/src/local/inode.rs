@@ -15,7 +15,6 @@ use rustix::io::Result;
 use super::access_cache::{AccessCache, CachedAcl};
 use super::disk::DeferredClose;
 use super::fd;
-
 use super::volume::Volume;
 use crate::digest::digest64;
 use crate::{Attributes, Device, Entry, FileId, FileType, Timestamp};

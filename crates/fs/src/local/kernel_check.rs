@@ -218,5 +218,8 @@ impl JobContext<'_> {
 }
 
 fn ensure(is_allowed: bool) -> Result<()> {
-    is_allowed.then_some(()).ok_or(Error::AccessDenied)
+    if !is_allowed {
+        return Err(Error::AccessDenied);
+    }
+    Ok(())
 }

@@ -9,7 +9,6 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::boundary::Boundary;
-
 use super::inode::{Inode, OpenDescription};
 use super::job::JobContext;
 use super::node::LocalNode;
@@ -180,7 +179,8 @@ impl JobContext<'_> {
         let _caller = self.act_as_caller()?;
         let mut steps = retry::Steps::default();
         if set.uid.or(set.gid).is_some() {
-            let (uid, gid) = (set.uid.map(Uid::from_raw), set.gid.map(Gid::from_raw));
+            let uid = set.uid.map(Uid::from_raw);
+            let gid = set.gid.map(Gid::from_raw);
             steps.run(|| rustix::fs::chownat(inode, c"", uid, gid, AtFlags::EMPTY_PATH))?;
         }
         if let Some((file, size)) = &resize {
@@ -193,7 +193,8 @@ impl JobContext<'_> {
             })?;
         }
         if set.atime.or(mtime).is_some() {
-            let (path, times) = (fd::proc_path(inode), timestamps(set.atime, mtime));
+            let path = fd::proc_path(inode);
+            let times = timestamps(set.atime, mtime);
             steps.run(|| rustix::fs::utimensat(CWD, &path, &times, AtFlags::empty()))?;
         }
         Ok(())

@@ -49,7 +49,10 @@ impl LocalNode {
 
     pub(super) fn ensure_may_exchange_with(&self, other: &Self) -> Result<()> {
         let may = self.inode.volume.may_exchange_with(&other.inode.volume);
-        may.then_some(()).ok_or(Error::CrossDevice)
+        if !may {
+            return Err(Error::CrossDevice);
+        }
+        Ok(())
     }
 }
 

@@ -8,7 +8,6 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::contents::{Blocks, Directory};
-
 use crate::attributes::{SET_GID, SET_UID};
 use crate::{
     Attributes, Caller, Entry, Error, FileId, FileType, Limits, Name, NewFile, OnBreak, Result,
@@ -385,12 +384,18 @@ impl Tree {
     fn ensure_size(&self, file: u64, size: u64) -> Result<()> {
         self.blocks(file)?;
         let fits = size <= Limits::default().file_bytes_max;
-        fits.then_some(()).ok_or(Error::TooLarge)
+        if !fits {
+            return Err(Error::TooLarge);
+        }
+        Ok(())
     }
 
     pub(super) fn ensure_space(&self, bytes: u64) -> Result<()> {
         let fits = bytes <= self.bytes_total - self.bytes_used;
-        fits.then_some(()).ok_or(Error::NoSpace)
+        if !fits {
+            return Err(Error::NoSpace);
+        }
+        Ok(())
     }
 }
 

@@ -298,10 +298,10 @@ fn an_overlay_offers_sendfile_only_to_those_whom_the_acl_lets_read() {
     let mounted = Mounted::prepared(OVERLAY, "echo data >lower/file");
     let fs = mounted.dirs("mnt").start();
     let id = fs.id("file");
-    let lend = |cx, len| fs.fs.sendfile_source(&cx, &fs.node(id), 0, len).wait();
-    let text = std::io::read_to_string(&*lend(caller(7, 7, &[]), 5).unwrap());
+    let sendfile_source = |cx, len| fs.fs.sendfile_source(&cx, &fs.node(id), 0, len).wait();
+    let text = std::io::read_to_string(&*sendfile_source(caller(7, 7, &[]), 5).unwrap());
     assert_eq!(text.unwrap(), "data\n");
-    assert!(lend(ROOT, 6).is_none(), "the file is shorter");
+    assert!(sendfile_source(ROOT, 6).is_none(), "the file is shorter");
 
     let tags = [
         AclTag::Owner,
@@ -320,7 +320,10 @@ fn an_overlay_offers_sendfile_only_to_those_whom_the_acl_lets_read() {
         .set_posix_acl(&ROOT, &file, AclKind::Access, &acl)
         .wait()
         .unwrap();
-    assert!(lend(caller(7, 7, &[]), 5).is_none() && lend(caller(8, 8, &[]), 5).is_some());
+    assert!(
+        sendfile_source(caller(7, 7, &[]), 5).is_none()
+            && sendfile_source(caller(8, 8, &[]), 5).is_some()
+    );
 }
 
 /// ramfs stands in for ZFS, as a local file system that may have access rules of its own.

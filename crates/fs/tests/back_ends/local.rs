@@ -253,15 +253,15 @@ fn a_cached_read_needs_no_job() {
 fn the_event_loop_is_not_left_to_close_a_deleted_sendfile_source() {
     common::with_each_user(Path::new("/dev/shm"), |dirs| {
         let fs = dirs.start();
-        let lent = fs
+        let source = fs
             .fs
             .sendfile_source(&fs.cx, &fs.node(fs.put("file", b"data")), 0, 4)
             .wait()
             .unwrap();
         fs.remove("file").unwrap();
-        assert_eq!(Arc::strong_count(&lent), 2);
-        let file = Arc::downgrade(&lent);
-        drop(lent);
+        assert_eq!(Arc::strong_count(&source), 2);
+        let file = Arc::downgrade(&source);
+        drop(source);
         wait_until(|| file.strong_count() == 0);
     });
 }

@@ -6,9 +6,8 @@ mod event_loop;
 mod local;
 mod mounts;
 
-use flitfs_fs::{Error, FileSystem, MemoryFs, Name, NameError, NewFile};
-
 use common::{Driver, Wait, mode, on_disk};
+use flitfs_fs::{Error, FileSystem, MemoryFs, Name, NameError, NewFile};
 
 macro_rules! tests {
     ($($case:ident),*) => {$(

@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
+use common::features::READ;
+use common::{ExportDirs, Wait, mode};
 use flitfs_fs::{CallResources, Error, FileSystem, LockKind, Name, NewFile};
 use flitfs_runtime::{EventLoops, Pool, descriptors};
 use flitfs_test_support::wait_until;
@@ -18,9 +20,6 @@ use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 use tokio::time::timeout;
-
-use common::features::READ;
-use common::{ExportDirs, Wait, mode};
 
 fn take_turn() -> (TempDir, MutexGuard<'static, ()>) {
     static TURN: Mutex<()> = Mutex::new(());

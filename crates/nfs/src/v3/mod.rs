@@ -10,12 +10,11 @@ mod file_system;
 pub(crate) mod outcome;
 mod status;
 
-use flitfs_xdr::{Decode, Encode};
-
 pub use attributes::*;
 pub use directory::*;
 pub use file::*;
 pub use file_system::*;
+use flitfs_xdr::{Decode, Encode};
 pub use status::Status;
 
 use crate::{Outcome, Request};

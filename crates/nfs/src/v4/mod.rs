@@ -23,15 +23,13 @@ mod status;
 mod values;
 mod xattr;
 
-use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
-
-pub use crate::v3::{Device, PROGRAM, Stability, Verifier};
 pub use acl::Ace;
 pub use attributes::*;
 pub use bitmap::Bitmap;
 pub use directory::*;
 pub use file::*;
 pub use filehandle::*;
+use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 pub use lock::*;
 pub use opcode::Opcode;
 pub use open::*;
@@ -39,6 +37,8 @@ pub use session::*;
 pub use status::Status;
 pub use values::*;
 pub use xattr::*;
+
+pub use crate::v3::{Device, PROGRAM, Stability, Verifier};
 
 /// A file handle (`nfs_fh4`).
 pub type Handle = crate::Handle<128>;

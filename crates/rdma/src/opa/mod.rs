@@ -43,7 +43,7 @@ pub(crate) struct Address {
 /// Why a datagram is dropped.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub(crate) enum LinkError {
-    #[error("it is no Omni-Path packet of a known kind")]
+    #[error("it is not an Omni-Path packet of a known kind")]
     Malformed,
     #[error("it is not as long as its link header says")]
     Length,
@@ -53,7 +53,7 @@ pub(crate) enum LinkError {
     Tail,
     #[error("it is of another partition")]
     Partition,
-    #[error("its source LID is no port's")]
+    #[error("its source LID is not that of a port")]
     Slid,
     #[error("it is for another LID")]
     Dlid,

@@ -18,6 +18,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+pub use callbacks::Callbacks;
+pub use calls::slow_call_timeout;
+use calls::{ConnectionStatus, Request};
+use connect::{Connector, RdmaConnector, TcpConnector, UnixConnector};
+use driver::{Command, Driver};
 use flitfs_rdma as rdma;
 use flitfs_runtime::Pool;
 use flitfs_xdr::Encode;
@@ -29,11 +34,6 @@ pub use crate::rpcrdma::{Delivery, Layout, Negotiated, Padding};
 pub use crate::transport::ReplySize;
 use crate::transport::Requester;
 use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, Transport};
-pub use callbacks::Callbacks;
-pub use calls::slow_call_timeout;
-use calls::{ConnectionStatus, Request};
-use connect::{Connector, RdmaConnector, TcpConnector, UnixConnector};
-use driver::{Command, Driver};
 
 /// A connection to one server, which reconnects by itself.
 ///

@@ -18,11 +18,12 @@ mod reverse;
 #[cfg(test)]
 mod tests;
 
-pub use crate::diagnostics::{Delivery, Layout, Negotiated};
-pub use crate::error::RdmaErrorCode;
 pub(crate) use credits::CreditPool;
 pub use header::{Body, Chunk, ChunkLists, Header, HeaderError, ReadSegment};
 pub use negotiation::Padding;
 pub(crate) use negotiation::private_data;
 pub(crate) use requester::RdmaRequester;
 pub(crate) use responder::RdmaResponder;
+
+pub use crate::diagnostics::{Delivery, Layout, Negotiated};
+pub use crate::error::RdmaErrorCode;

@@ -23,21 +23,21 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::{fmt, io, thread};
 
-use flitfs_rdma::{self as rdma, Provider};
-use flitfs_runtime::{EventLoops, LoopBalancer, TcpListener};
-use parking_lot::Mutex;
-use tokio::runtime::Handle;
-use tokio::task::{AbortHandle, JoinHandle};
-
-use crate::rpcrdma::RdmaResponder;
 use accept::{Acceptor, Resources};
 pub use backchannel::Backchannel;
 pub use flitfs_rdma::Origin;
+use flitfs_rdma::{self as rdma, Provider};
+use flitfs_runtime::{EventLoops, LoopBalancer, TcpListener};
 pub use health::HealthCheck;
 pub use limits::Limits;
+use parking_lot::Mutex;
 pub use service::{Call, Demand, Peer, Program, Service};
 pub use striped::Striped;
+use tokio::runtime::Handle;
+use tokio::task::{AbortHandle, JoinHandle};
 pub use traffic::{Totals, Traffic};
+
+use crate::rpcrdma::RdmaResponder;
 
 /// Serves calls on threads of its own. Dropping it cuts its connections off and drops the calls
 /// that are suspended, without waiting for any blocking work.

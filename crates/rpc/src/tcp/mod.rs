@@ -15,7 +15,11 @@ use bytes::Bytes;
 use flitfs_capture::Flow;
 use flitfs_runtime::{BoxFuture, Pool, Spin};
 use flitfs_xdr::Message;
+use reader::Record;
+pub(crate) use reader::RecordReader;
 use socket2::{SockRef, TcpKeepalive};
+use stream::Stream;
+use writer::RecordWriter;
 
 use crate::memory_grant::MemoryGrant;
 use crate::message::{call_xid, reply_xid};
@@ -24,10 +28,6 @@ use crate::transport::{
     RequesterEvent, Responder, ResponderEvent,
 };
 use crate::{Error, MESSAGE_BYTES_MAX};
-use reader::Record;
-pub(crate) use reader::RecordReader;
-use stream::Stream;
-use writer::RecordWriter;
 
 /// Either end of a TCP connection, or the calling end of a Unix socket.
 pub(crate) struct TcpEndpoint {

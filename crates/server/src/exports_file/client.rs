@@ -42,13 +42,13 @@ fn parse(name: &str, resolver: &dyn Resolver) -> Result<Clients, String> {
         Ok(Clients::Host(vec![address.to_canonical()]))
     } else if let Some((address, mask)) = name.split_once('/') {
         network(address, mask).map(Clients::Network).ok_or(format!(
-            "{name:?} is no network; write 192.0.2.0/24, 192.0.2.0/255.255.255.0 or 2001:db8::/32"
+            "{name:?} is not a network; write 192.0.2.0/24, 192.0.2.0/255.255.255.0 or 2001:db8::/32"
         ))
     } else if let Some(group) = name.strip_prefix('@').filter(|_| is_name("@+")) {
         Ok(Clients::Netgroup(group.to_owned()))
     } else if !has_letters && is_name("*?[]") && name.contains(|c: char| c.is_ascii_digit()) {
         Err(format!(
-            "{name:?} is no address, and wildcards match only names; \
+            "{name:?} is not an address, and wildcards match only names; \
              write a network as 192.0.2.0/24"
         ))
     } else if is_name("") {
@@ -57,7 +57,7 @@ fn parse(name: &str, resolver: &dyn Resolver) -> Result<Clients, String> {
         Ok(Clients::Wildcard(name.to_owned()))
     } else {
         Err(format!(
-            "{name:?} is no address, network, host name, wildcard or netgroup"
+            "{name:?} is not an address, network, host name, wildcard or netgroup"
         ))
     }
 }

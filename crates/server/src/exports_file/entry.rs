@@ -406,7 +406,7 @@ impl SegmentStart {
                 "{word:?} is a second path; give it a line of its own, with no \\ before it"
             )),
             Self::RelativePath | Self::Client => Some(format!(
-                "{word:?} is no absolute path; to continue an entry, end the line before with \\"
+                "{word:?} is not an absolute path; to continue an entry, end the line before with \\"
             )),
         }
     }

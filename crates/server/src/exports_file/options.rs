@@ -123,7 +123,7 @@ impl ParsedOptions {
                 "krb5" | "krb5i" | "krb5p" | "none" | "null" => {
                     warnings.push(format!("sec={flavor} is not served; clients must use sys"));
                 }
-                _ => return Err(format!("{flavor:?} is no security flavor")),
+                _ => return Err(format!("{flavor:?} is not a security flavor")),
             }
         }
         self.has_flavors = true;
@@ -170,7 +170,7 @@ impl ParsedOptions {
             ("squash_uids" | "squash_gids", Some(_)) => {
                 self.refuse(option, "only root or everybody can be squashed");
             }
-            _ => return Err("is no export option"),
+            _ => return Err("is not an export option"),
         }
         Ok(None)
     }

@@ -320,7 +320,7 @@ impl<'a> Planner<'a> {
         let inner = &inner.paths[0];
         let outer = &outer.paths[0];
         let why = format!(
-            "{inner:?} is no mount point, so as with nfsd, clients of {outer:?} reach it with \
+            "{inner:?} is not a mount point, so as with nfsd, clients of {outer:?} reach it with \
              that export's options, unless they mount it with NFSv3"
         );
         self.warnings.push(plan.clients[0].0.source.diagnostic(why));

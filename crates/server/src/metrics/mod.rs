@@ -9,12 +9,11 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use flitfs_nfs::v4::Opcode;
+pub use flitfs_rpc::server::Totals;
 use flitfs_rpc::server::{Striped, Traffic};
 use flitfs_rpc::{Procedure, Refusal, Transport};
 use flitfs_xdr::Message;
 use parking_lot::Mutex;
-
-pub use flitfs_rpc::server::Totals;
 
 pub use self::timing::Timing;
 use self::timing::Timings;

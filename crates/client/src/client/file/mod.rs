@@ -10,13 +10,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-
 pub use chunks::Chunks;
+use parking_lot::Mutex;
+use tokio_io::Cursor;
 
 use crate::mount::{LockOwner, OpenFile, SetAttributes, SetTime, Stability};
 use crate::{Cause, Client, Error, LockKind, Metadata, Result};
-use tokio_io::Cursor;
 
 /// A regular file on a server. Clones share it, and any number of calls may run at once.
 ///

@@ -22,7 +22,6 @@ use rustix::io::Errno;
 pub(super) use self::destination::LocalDir;
 use super::side::{Reader, Source};
 use crate::acl::Acl;
-
 use crate::task::blocking;
 use crate::{Cause, Error, Follow, Metadata, NestedExports, Result, escape, path};
 

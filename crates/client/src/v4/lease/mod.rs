@@ -17,7 +17,9 @@ use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Operation, SessionId, Status};
 use flitfs_rpc as rpc;
+use open::OpenOwner;
 use parking_lot::Mutex;
+use recovery::Registration;
 use tracing::{debug, warn};
 
 use crate::connection::{Backoff, Connection};
@@ -25,8 +27,6 @@ use crate::v4::backchannel::Backchannel;
 use crate::v4::compound::{Compound, CompoundReply, PROCEDURE};
 use crate::v4::session::{SequenceOutcome, Session};
 use crate::{Cause, Version};
-use open::OpenOwner;
-use recovery::Registration;
 
 /// A client ID with all that the server holds under it. It outlasts restarts of the server.
 pub(crate) struct Lease {
@@ -139,11 +139,10 @@ impl Lease {
             ..TRIES_MAX => Duration::MAX,
             _ => self.connection.timeout,
         };
-        backoff
-            .pause(wait_max)
-            .await
-            .then_some(())
-            .ok_or(STATE_LOST_REPEATEDLY)
+        if !backoff.pause(wait_max).await {
+            return Err(STATE_LOST_REPEATEDLY);
+        }
+        Ok(())
     }
 
     /// Makes a call, and again while the server answers DELAY or GRACE. Returns `None` if the

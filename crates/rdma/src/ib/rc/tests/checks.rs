@@ -1,7 +1,8 @@
 //! Keys, bounds, rights and lengths.
 
-use super::*;
 use Position::{First, Last, Middle, Only};
+
+use super::*;
 
 fn assert_refused(qp: &mut QueuePair, psn: u32, syndrome: Syndrome, status: Status) {
     let sent = qp.drain_packets();
