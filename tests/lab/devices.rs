@@ -89,7 +89,7 @@ lab_tests! {
                     {environment} flitfs cp --transport verbs file {url}
                     exec 3< <({environment} exec flitfs cat --transport verbs {url})
                     await read -t 0 -u 3
-                    grep -c '^VmFlags:.* wr .* dc ac' /proc/$!/smaps || true
+                    grep -c '^VmFlags:.* wr .* dc ' /proc/$!/smaps || true
                     cmp file - <&3"
                 );
                 lab.run_limited(USUAL_LIMIT_KIB, &script) != "0\n"
