@@ -223,10 +223,10 @@ impl MtuWatch {
     async fn is_blocked(&self, rpc: &Client) -> bool {
         let start = Instant::now();
         sleep(self.wait_max).await;
+        let before = self.counters(rpc).await;
         if !self.has_room_for_ping(rpc) {
             return false;
         }
-        let before = rpc.counters().await;
         let last_answer = *self.last_answer.lock();
         let is_silent = tokio::select! {
             biased;
@@ -235,6 +235,17 @@ impl MtuWatch {
         };
         // The connection may have been replaced meanwhile, by one that has no credits yet.
         is_silent && self.has_room_for_ping(rpc) && !self.is_cut_off(rpc, before).await
+    }
+
+    /// The connection's counters. If they show that a full-size packet has arrived, the way back is
+    /// known to be good, however long a lossy link takes to complete a reply.
+    async fn counters(&self, rpc: &Client) -> Option<Counters> {
+        let counters = rpc.counters().await?;
+        let path_mtu = rpc.negotiated().and_then(|negotiated| negotiated.path_mtu);
+        if path_mtu.is_some_and(|bytes| counters.longest_payload_received >= bytes) {
+            self.longest_reply.fetch_max(self.packet_bytes, Relaxed);
+        }
+        Some(counters)
     }
 
     /// Behind too many slow calls, a NULL call would wait for a credit or for the server.
@@ -248,7 +259,7 @@ impl MtuWatch {
     async fn is_cut_off(&self, rpc: &Client, before: Option<Counters>) -> bool {
         // A long Send that is lost holds up the acknowledgements too.
         let sends_pass = self.longest_call.load(Relaxed) > SAFE_BYTES;
-        let counters = before.zip(rpc.counters().await);
+        let counters = before.zip(self.counters(rpc).await);
         sends_pass
             && counters.is_some_and(|(before, after)| {
                 [0, before.packets_received].contains(&after.packets_received)

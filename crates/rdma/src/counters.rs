@@ -8,6 +8,8 @@ use std::fmt;
 pub struct Counters {
     /// Packets of any kind that arrived on a reliable connection.
     pub packets_received: u64,
+    /// The longest payload of those packets, in bytes.
+    pub longest_payload_received: usize,
     /// Packets sent again.
     pub retransmits: u64,
     /// How many receiver-not-ready (RNR) NAKs this end sent.
@@ -45,6 +47,9 @@ impl Counters {
     pub(crate) fn plus(self, other: Self) -> Self {
         Self {
             packets_received: self.packets_received + other.packets_received,
+            longest_payload_received: self
+                .longest_payload_received
+                .max(other.longest_payload_received),
             retransmits: self.retransmits + other.retransmits,
             rnr_naks_sent: self.rnr_naks_sent + other.rnr_naks_sent,
             rnr_naks_received: self.rnr_naks_received + other.rnr_naks_received,

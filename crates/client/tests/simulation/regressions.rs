@@ -69,6 +69,29 @@ fn a_connection_that_is_stuck_at_its_first_long_reply_is_replaced_before_the_mtu
     assert_first_long_read_survives(Transport::Iwarp, Kernel::block);
 }
 
+#[test]
+fn a_long_reply_that_a_lossy_link_never_completes_is_no_mtu_mismatch() {
+    let plan = Plan {
+        transport: Transport::Roce,
+        timeout: Duration::from_secs(9),
+        ..plan()
+    };
+    run_with(plan, |world, [client, _]| {
+        let data = flitfs_test_support::pattern(1 << 20);
+        let written = data.clone();
+        let read = world.run(1, async move {
+            let file = client.create_new("/main/long", 0o644).await?;
+            file.write_at(0, written).await?;
+            kernel::with(|kernel| kernel.network.faults.loss = 0.5);
+            let lossy = file.read_at(0, 1 << 20).await.map_err(|error| error.kind());
+            assert_eq!(lossy.map(drop), Err(ErrorKind::TimedOut));
+            kernel::with(|kernel| kernel.network.faults.loss = 0.0);
+            file.read_at(0, 1 << 20).await
+        });
+        assert!(read.unwrap() == data);
+    });
+}
+
 /// Does `fault` to the client's host just before its first long READ.
 fn assert_first_long_read_survives(transport: Transport, fault: fn(&mut Kernel, usize)) {
     let plan = Plan {

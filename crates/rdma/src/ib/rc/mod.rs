@@ -77,6 +77,7 @@ pub(crate) struct QueuePair {
     /// Packets that were for neither half.
     stray_packets: u64,
     packets_received: u64,
+    longest_payload_received: usize,
 }
 
 impl QueuePair {
@@ -93,6 +94,7 @@ impl QueuePair {
             mtu: attributes.mtu,
             stray_packets: 0,
             packets_received: 0,
+            longest_payload_received: 0,
         }
     }
 
@@ -149,6 +151,7 @@ impl QueuePair {
             return;
         }
         self.packets_received += 1;
+        self.longest_payload_received = self.longest_payload_received.max(packet.payload.len());
         if packet.offers_opfn {
             self.requester.handle_opfn_offer();
         }
@@ -262,6 +265,7 @@ impl QueuePair {
         let mut counters = self.requester.counters().plus(self.responder.counters());
         counters.drops += self.stray_packets;
         counters.packets_received = self.packets_received;
+        counters.longest_payload_received = self.longest_payload_received;
         counters
     }
 
