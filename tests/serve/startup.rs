@@ -161,7 +161,7 @@ fn a_taken_rdma_port_is_fatal_only_if_iwarp_was_named() {
 
     let _server = home.serve(&["--rdma-port", &port]).unwrap();
     let banner = home.read("log");
-    assert!(banner.contains("but cannot serve iwarp"), "{banner}");
+    assert!(banner.contains("Note: cannot serve iwarp"), "{banner}");
     assert!(
         banner.contains(&format!("RoCE port {port}")) && !banner.contains("iWARP port"),
         "{banner}"
