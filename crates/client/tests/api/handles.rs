@@ -277,8 +277,13 @@ async fn a_server_side_copy_leaves_its_callers_write_protected_file_alone() {
     let served = LocalExport::new(Version::V4_2).await;
     served.chmod("", 0o777);
     served.write("source", "contents");
-    let credential = Credential::new(OTHER_USER, OTHER_USER, &[]);
-    let mount = served.mount().with_credential(credential);
+    // Root may write any file, and an unprivileged server creates files only as itself.
+    let mount = if rustix::process::geteuid().is_root() {
+        let credential = Credential::new(OTHER_USER, OTHER_USER, &[]);
+        served.mount().with_credential(credential)
+    } else {
+        served.mount().clone()
+    };
     let created = mount.create(mount.root(), "file".as_ref(), 0o444, Creation::Guarded);
     let file = mount.open_deferred(&created.await.unwrap().node);
     let copied = file.copy_from(&served.open("source").await, 0..8).await;
