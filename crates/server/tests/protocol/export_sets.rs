@@ -281,7 +281,7 @@ fn a_bad_set_of_exports_is_refused_with_its_cause_and_changes_nothing() {
         ),
         (
             vec![memory("/a").client(Clients::Anyone, no_user)],
-            "is no user",
+            "is not a user",
         ),
         (
             vec![

@@ -138,7 +138,7 @@ fn what_cannot_be_honoured_is_an_error_at_its_line() {
     for (entry, expected) in [
         ("*(sec=krb5p)", "leaves out sys"),
         ("*(sec=none)", "leaves out sys"),
-        ("*(sec=sys:des)", "no security flavor"),
+        ("*(sec=sys:des)", "not a security flavor"),
         ("gss/krb5(rw)", "Kerberos"),
         ("*(xprtsec=tls:mtls)", "TLS is not served"),
         ("*(squash_uids=0-15)", "cannot be honoured"),
@@ -343,7 +343,7 @@ fn surprising_entries_work_as_in_nfsd_with_a_warning() {
         ),
         (
             "~/a/in *(rw)\n~/a *",
-            "no mount point",
+            "not a mount point",
             "*(ro,sync,secure,root_squash)",
         ),
         ("~/a *(mp)", "nothing is mounted", "\"~/a\""),
