@@ -2,6 +2,7 @@
 //! turns it into an entry of the export table.
 
 use std::any::TypeId;
+use std::collections::BTreeMap;
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -10,6 +11,7 @@ use std::{fmt, io};
 
 use flitfs_fs::{FileSystem, LocalFs, Name};
 use flitfs_runtime::Workers;
+use parking_lot::Mutex;
 use siphasher::sip::SipHasher24;
 
 use crate::StartError;
@@ -197,7 +199,7 @@ impl Export {
             id_space: if self.is_local {
                 0
             } else {
-                self.fs_address as u64
+                id_space_of(self.fs_address)
             },
             fsid_mask: if self.keeps_fsids { 0 } else { path_hash },
         })
@@ -234,4 +236,14 @@ impl fmt::Debug for Export {
             .field("clients", &self.rules)
             .finish_non_exhaustive()
     }
+}
+
+/// Numbers the back ends from 1, in the order of their first use. The address itself would tell
+/// them apart too, but it differs between runs. Hashes of it decide which files share a change
+/// counter, and a simulated run must repeat exactly.
+fn id_space_of(fs_address: usize) -> u64 {
+    static NUMBERS: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
+    let mut numbers = NUMBERS.lock();
+    let next = numbers.len() as u64 + 1;
+    *numbers.entry(fs_address).or_insert(next)
 }

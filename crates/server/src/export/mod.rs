@@ -198,9 +198,7 @@ impl<'a> RequestContext<'a> {
 
     /// Announces a change to a file. Call it before resolving that file.
     pub(crate) fn begin_change(&self, id: &FileId) -> Change<'a> {
-        // The id space is left out. It can be an address, and which files share a counter must be
-        // the same in every simulated run.
-        self.common.changes.begin(id.file)
+        self.common.changes.begin(self.change_key(id))
     }
 
     /// The key under which a file's changes are tracked. Exports that overlap use the same key for
