@@ -40,6 +40,7 @@ macro_rules! script {
     };
 }
 
+mod acls;
 mod beside_nfsd;
 mod capture;
 mod client_handles;
@@ -61,6 +62,7 @@ mod kernel_client_v4;
 mod kernel_server;
 mod libnfs;
 mod locks;
+mod nlm;
 mod package;
 mod padding;
 mod peers;

@@ -1,0 +1,1 @@
+//! ACLs that a client sets and reads, beside nfsd.

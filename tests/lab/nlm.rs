@@ -1,0 +1,1 @@
+//! NFSv3 locks, with Linux as the client.
