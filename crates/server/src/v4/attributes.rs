@@ -11,6 +11,7 @@ use crate::export::FileId;
 impl Compound<'_> {
     pub(super) fn supported_attributes(&self) -> Bitmap {
         match self.minor_version {
+            0 => Bitmap::KNOWN - Bitmap::ACL - SINCE_4_2 - SINCE_4_1,
             1 => Bitmap::KNOWN - Bitmap::ACL - SINCE_4_2,
             _ => Bitmap::KNOWN - Bitmap::ACL,
         }
@@ -165,6 +166,7 @@ const LIMITS: Bitmap = Bitmap::of(&[
     Bitmap::TIME_DELTA,
     Bitmap::XATTR_SUPPORT,
 ]);
+const SINCE_4_1: Bitmap = Bitmap::SUPPATTR_EXCLCREAT;
 const SINCE_4_2: Bitmap = Bitmap::of(&[
     Bitmap::CLONE_BLKSIZE,
     Bitmap::CHANGE_ATTR_TYPE,
