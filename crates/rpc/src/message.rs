@@ -177,9 +177,8 @@ pub enum Refusal {
     /// SYSTEM_ERR.
     #[error("the server had an internal error")]
     SystemError,
-    /// The service wants no reply to be sent, as for a duplicate of a running call. Only TCP obeys
-    /// that. Over RDMA a call holds a credit until it is answered, so the other transports send
-    /// SYSTEM_ERR.
+    /// The service wants no reply to be sent, as for a duplicate of a running call. Over RDMA a
+    /// call holds a credit until it is answered, so SYSTEM_ERR is sent there.
     #[error("the server dropped the call")]
     Dropped,
 }

@@ -77,7 +77,9 @@ impl<S: Service> Dispatcher<'_, S> {
             .await;
         match outcome {
             Ok(Ok(())) => Ok(reply),
-            Ok(Err(Refusal::Dropped)) if self.transport == Transport::Tcp => Ok(Message::new()),
+            Ok(Err(Refusal::Dropped)) if !matches!(self.transport, Transport::Rdma(_)) => {
+                Ok(Message::new())
+            }
             Ok(Err(refusal)) => Ok(reply_header(Err(refusal))),
             Err(_) => Err(Error::Panicked),
         }

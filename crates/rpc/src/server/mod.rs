@@ -77,13 +77,13 @@ impl Server {
     }
 
     /// Serves `service` on UDP. `[::]` takes IPv4 as well. A reply that is longer than its call is
-    /// dropped.
+    /// sent only to a [known host](Service::is_known_host).
     pub fn listen_udp(&self, service: Arc<impl Service>, addr: SocketAddr) -> io::Result<Listener> {
         let event_loop = self.balancer.least_loaded();
         let _entered = event_loop.enter();
-        let socket = udp::bind(addr)?;
-        let bound = socket.local_addr()?;
-        Ok(self.start_listener(&event_loop, bound, udp::serve(service, socket, bound)))
+        let socket = udp::Socket::bind(addr)?;
+        let bound = socket.local_addr();
+        Ok(self.start_listener(&event_loop, bound, udp::serve(service, socket)))
     }
 
     /// Serves `service` on an RDMA service port, for software RoCE on `udp_port`, and for Omni-Path

@@ -30,6 +30,12 @@ pub trait Service: Send + Sync + 'static {
     /// Decides on a new connection, or on a datagram. `None` ends or drops it.
     fn admit(&self, peer: &Peer) -> impl Future<Output = Option<Self::Session>> + Send;
 
+    /// Whether the sender of a datagram may get a reply that is longer than its call. Anybody can
+    /// forge a source address, so by default nobody may.
+    fn is_known_host(&self, _: &Self::Session) -> impl Future<Output = bool> + Send {
+        async { false }
+    }
+
     /// Runs a procedure and appends its results. After a refusal they are discarded.
     fn call(
         &self,

@@ -1,5 +1,6 @@
 //! Several services on one server, UDP, and a client on a Unix socket.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::num::NonZeroUsize;
@@ -7,21 +8,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use flitfs_rpc::client::{Client, Config};
-use flitfs_rpc::server::{Call, Limits, Peer, Program, Server, Service};
-use flitfs_rpc::{Refusal, Transport};
-use flitfs_test_support::until;
-use flitfs_xdr::Message;
+use flitfs_rpc::server::{Call, Demand, Limits, Peer, Program, Server, Service};
+use flitfs_rpc::{Procedure, Refusal, Transport};
+use flitfs_xdr::{Decoder, Message};
 use tokio::net::UnixListener;
 use tokio::sync::RwLock;
 
 use super::limits::call;
 use super::{PROGRAMS, echo, echo_service, fetch, serve};
 
-/// Answers procedure *n* with *n* bytes, once its gate is open.
+/// Answers procedure *n* with *n* bytes. Procedure 0 has an account, and waits for the gate.
 #[derive(Default)]
 struct PublicService {
     calls: AtomicUsize,
     gate: RwLock<()>,
+    knows_everybody: bool,
 }
 
 impl Service for PublicService {
@@ -44,9 +45,26 @@ impl Service for PublicService {
         results: &mut Message,
     ) -> Result<(), Refusal> {
         self.calls.fetch_add(1, SeqCst);
-        drop(self.gate.read().await);
+        if call.procedure.number == 0 {
+            drop(self.gate.read().await);
+        }
         results.put(&vec![0u8; call.procedure.number as usize][..]);
         Ok(())
+    }
+
+    async fn is_known_host(&self, (): &()) -> bool {
+        self.knows_everybody
+    }
+
+    fn demand(&self, (): &(), (): (), procedure: Procedure, _: Decoder<'_>) -> Demand {
+        Demand {
+            account: (procedure.number == 0).then_some(1),
+            ..Demand::SMALL
+        }
+    }
+
+    fn has_account(&self, _: u64) -> bool {
+        true
     }
 
     fn connections_max(&self) -> Option<NonZeroUsize> {
@@ -66,7 +84,7 @@ fn udp_peer(server: &Server, service: Arc<PublicService>) -> UdpSocket {
 }
 
 #[test]
-fn a_datagram_gets_no_reply_that_is_longer_than_itself() {
+fn an_unknown_host_gets_no_datagram_that_is_longer_than_its_call() {
     let server = Server::new().unwrap();
     let peer = udp_peer(&server, Arc::default());
     peer.send(b"no call").unwrap();
@@ -77,21 +95,43 @@ fn a_datagram_gets_no_reply_that_is_longer_than_itself() {
     assert_eq!(peer.recv(&mut [0; 100]).unwrap(), 40);
 }
 
-#[tokio::test]
-async fn datagrams_beyond_the_calls_in_flight_wait_their_turn() {
+#[test]
+fn a_known_host_gets_a_long_datagram_from_the_address_that_it_called() {
+    let server = Server::new().unwrap();
+    let service = Arc::new(PublicService {
+        knows_everybody: true,
+        ..PublicService::default()
+    });
+    for wildcard in ["0.0.0.0:0", "[::]:0"] {
+        let listener = server.listen_udp(service.clone(), wildcard.parse().unwrap());
+        let port = listener.unwrap().local_addr().port();
+        let peer = UdpSocket::bind(any_port()).unwrap();
+        peer.send_to(call(1, 4000).reduced(), ("127.0.0.2", port))
+            .unwrap();
+        let received = peer.recv_from(&mut [0; 5000]).unwrap();
+        assert_eq!(received, (4028, ([127, 0, 0, 2], port).into()));
+    }
+}
+
+#[test]
+fn the_datagrams_of_a_stalled_account_run_once_and_hold_up_no_others() {
     let server = Server::new().unwrap();
     let service = Arc::<PublicService>::default();
     let peer = udp_peer(&server, service.clone());
-    let gate = service.gate.write().await;
-    for xid in 0..80 {
-        peer.send(call(xid, 0).reduced()).unwrap();
+    let gate = service.gate.blocking_write();
+    for xid in 0..600 {
+        peer.send(call(xid / 2, 0).reduced()).unwrap();
+        peer.send(call(1000 + xid, 4).reduced()).unwrap();
+        assert_eq!(peer.recv(&mut [0; 100]).unwrap(), 32);
     }
-    until(async || service.calls.load(SeqCst) >= 64).await;
-    assert_eq!(service.calls.load(SeqCst), 64);
+    assert_eq!(service.calls.load(SeqCst), 600 + 64);
     drop(gate);
-    for _ in 0..80 {
-        assert_eq!(peer.recv(&mut [0; 100]).unwrap(), 28);
-    }
+    let xids = BTreeSet::from_iter((0..64).map(|_| {
+        let mut reply = [0; 100];
+        assert_eq!(peer.recv(&mut reply).unwrap(), 28);
+        reply[3]
+    }));
+    assert_eq!(xids, BTreeSet::from_iter(0..64));
 }
 
 #[tokio::test]
