@@ -12,6 +12,8 @@ pub const PROGRAM: u32 = 100_000;
 pub const PORT: u16 = 111;
 /// The value of [`GetPort::protocol`] for TCP.
 pub const IPPROTO_TCP: u32 = 6;
+/// The value of [`GetPort::protocol`] for UDP.
+pub const IPPROTO_UDP: u32 = 17;
 
 requests! { 2; 3: GetPort => u32; }
 requests! { 3;

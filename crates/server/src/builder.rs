@@ -308,8 +308,8 @@ impl Builder {
         self
     }
 
-    /// Sets whether a host that has no export may list all exports, as `showmount -e` does. By
-    /// default it may do so only if the server has an exports file, as with mountd.
+    /// Sets whether a host that has no export may list all exports and mounts, as `showmount`
+    /// does. By default it may do so only if the server has an exports file, as with mountd.
     pub fn list_exports_to_all(mut self, lists: bool) -> Self {
         self.lists_exports_to_all = Some(lists);
         self

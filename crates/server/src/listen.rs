@@ -1,6 +1,6 @@
 //! The sockets that a server listens on.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
@@ -41,8 +41,11 @@ pub(crate) struct Listeners {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Ports {
-    /// The TCP port of NFS and MOUNT.
+    /// The TCP port of NFS, MOUNT and the lock service.
     pub tcp: u16,
+    /// The UDP port of MOUNT and the lock service. It has the number of the TCP port, unless that
+    /// was taken.
+    pub mount_udp: u16,
     /// The RDMA service port, if RDMA is served.
     pub rdma: Option<u16>,
     /// The UDP port, if RoCE is served.
@@ -90,6 +93,7 @@ impl ListenConfig {
         let addresses = self.addresses();
         let mut ports = Ports {
             tcp: self.tcp_port,
+            mount_udp: 0,
             rdma: None,
             udp: None,
             opa: None,
@@ -118,6 +122,8 @@ impl ListenConfig {
         if self.transports.is_some() && !skipped.is_empty() {
             return Err(skipped.swap_remove(0));
         }
+        // This comes after RDMA, which may have been given this very UDP port.
+        ports.mount_udp = bind_udp(&rpc, service, &addresses, ports.tcp)?;
         Ok(Listeners {
             rpc,
             addresses,
@@ -249,6 +255,35 @@ impl Default for ListenConfig {
             memory: Limits::default().memory,
         }
     }
+}
+
+/// Listens on one UDP port of every address, and returns it. Clients ask rpcbind for this port, so
+/// any will do if the `preferred` one is taken.
+fn bind_udp(
+    rpc: &rpc::Server,
+    service: &Arc<NfsService>,
+    addresses: &[IpAddr],
+    preferred: u16,
+) -> io::Result<u16> {
+    let bind_all = |mut port| {
+        let mut listeners = Vec::new();
+        for &ip in addresses {
+            match rpc.listen_udp(service.clone(), SocketAddr::new(ip, port)) {
+                Ok(listener) => {
+                    port = listener.local_addr().port();
+                    listeners.push(listener);
+                }
+                Err(error) => {
+                    listeners.into_iter().for_each(rpc::Listener::close);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(port)
+    };
+    (1..BIND_ATTEMPTS_MAX).fold(bind_all(preferred), |bound, _| {
+        bound.or_else(|_| bind_all(0))
+    })
 }
 
 /// Replaces `error` with a clearer one if our own verbs listener holds the port of software iWARP.

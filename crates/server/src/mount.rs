@@ -1,4 +1,7 @@
 //! The MOUNT protocol (RFC 1813, appendix I).
+//!
+//! Versions 1 and 2 are served for `showmount`. Their calls are those of version 3, except for MNT,
+//! which would return a handle for NFSv2.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -8,8 +11,8 @@ use flitfs_fs::{self as fs, Error};
 use flitfs_nfs::mount::{self, Dump, Exports, Mount, MountEntry, Mounted, Unmount, UnmountAll};
 use flitfs_nfs::v3::Status;
 use flitfs_nfs::{Outcome, Request};
-use flitfs_rpc::Refusal;
 use flitfs_rpc::server::Call;
+use flitfs_rpc::{Procedure, Refusal};
 use flitfs_xdr::{List, Message};
 use parking_lot::Mutex;
 
@@ -32,7 +35,7 @@ impl MountService {
     ) -> Result<(), Refusal> {
         let client = request.client();
         match call.procedure.number {
-            Mount::NUMBER => {
+            Mount::NUMBER if call.procedure.version == mount::VERSION => {
                 let outcome = self.mount(request, call.arguments.decode()?).await;
                 results.put(&outcome);
             }
@@ -47,6 +50,9 @@ impl MountService {
             }
             UnmountAll::NUMBER => self.0.lock().retain(|(host, _), _| *host != client),
             Exports::NUMBER => exports(&request.view.table, results),
+            EXPORT_ALL if call.procedure.version < mount::VERSION => {
+                exports(&request.view.table, results);
+            }
             _ => return Err(Refusal::ProcedureUnavailable),
         }
         Ok(())
@@ -91,6 +97,11 @@ impl MountService {
     }
 }
 
+/// Whether `procedure` lists the exports or the mounts, as `showmount` asks.
+pub(crate) fn is_listing(procedure: Procedure) -> bool {
+    [Dump::NUMBER, Exports::NUMBER, EXPORT_ALL].contains(&procedure.number)
+}
+
 async fn walk(request: &RequestContext<'_>, path: &[u8]) -> fs::Result<FileId> {
     if path.len() > mount::PATH_BYTES_MAX {
         return Err(Error::NameTooLong);
@@ -122,6 +133,8 @@ fn status(error: Error) -> Status {
     }
 }
 
+/// EXPORTALL, which in versions 1 and 2 is the same as EXPORT.
+const EXPORT_ALL: u32 = 6;
 /// The most mounts that are remembered. With the longest paths, DUMP then returns about half a
 /// megabyte.
 const MOUNTS_MAX: usize = 512;

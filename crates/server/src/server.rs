@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use flitfs_rpc::Transport;
 use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::server as rpc;
 use ipnet::IpNet;
@@ -18,7 +17,7 @@ use crate::loader::{
 };
 use crate::metrics::Metrics;
 use crate::policy::{Advice, Clients};
-use crate::state::State;
+use crate::service::NfsService;
 use crate::{Export, Exports, HealthCheck, Stalls, StartError, User};
 
 /// A running server. Dropping it ends its connections and its threads, after waiting up to a second
@@ -36,7 +35,6 @@ pub struct Server {
     metrics: Option<Arc<Metrics>>,
     addresses: Vec<IpAddr>,
     ports: Ports,
-    pub(crate) serves_tcp: bool,
     providers: Vec<Provider>,
     skipped: Vec<StartError>,
     squash_user: User,
@@ -171,6 +169,10 @@ impl Server {
         rpc.expect("it runs until it is dropped")
     }
 
+    pub(crate) fn service(&self) -> &Arc<NfsService> {
+        &self.event_loops.service
+    }
+
     pub(crate) fn start(
         loader: Loader,
         listen: &ListenConfig,
@@ -202,14 +204,13 @@ impl Server {
             health_check: Arc::new(listeners.rpc.health_check()),
             event_loops: EventLoops {
                 rpc: Some(listeners.rpc),
-                state: service.state(),
+                service,
             },
             loader,
             wait_for_back_ends,
             metrics,
             addresses: listeners.addresses,
             ports: listeners.ports,
-            serves_tcp: listen.includes(Transport::Tcp),
             providers: listeners.providers,
             skipped: listeners.skipped,
             squash_user,
@@ -238,13 +239,13 @@ impl Loader {
 /// The event loops, and the NFSv4 state that must be wound up while they stop.
 struct EventLoops {
     rpc: Option<rpc::Server>,
-    state: Arc<State>,
+    service: Arc<NfsService>,
 }
 
 impl EventLoops {
     fn stop(&mut self, stop_serving: impl FnOnce(rpc::Server)) {
         if let Some(rpc) = self.rpc.take() {
-            self.state.stop(|| stop_serving(rpc));
+            self.service.state().stop(|| stop_serving(rpc));
         }
     }
 }

@@ -110,8 +110,9 @@ impl NfsService {
             Some(admission) if !admission.view.table.is_reopening(None) => admission,
             _ => Box::pin(self.await_admission(connection, protocol, &call)).await,
         };
-        // As with mountd, anybody may run `showmount -e`.
-        let is_public = (protocol, procedure.number) == (Protocol::Mount, mount::Exports::NUMBER)
+        // As with mountd, anybody may run `showmount`.
+        let is_public = protocol == Protocol::Mount
+            && crate::mount::is_listing(procedure)
             && admission.view.table.lists_exports_to_all;
         if let Some(denial) = admission.denial.filter(|_| !is_public) {
             self.log_refusal(peer, procedure, denial);
@@ -195,16 +196,14 @@ impl Service for NfsService {
     }
 
     async fn admit(&self, peer: &Peer) -> Option<ConnectionState> {
-        let peer_access = self.access_control.register(*peer);
-        let admission = self
-            .with_leases_paused(peer, self.access_control.evaluate(&peer_access))
-            .await;
+        let admitting = self.access_control.admit(*peer);
+        let (peer_access, admission) = self.with_leases_paused(peer, admitting).await;
         let rejection = match (admission.denial, peer.transport) {
-            (None, _) => None,
+            (None, _) | (_, Transport::Udp) => None,
             // A TCP client that is cut off tries again for ever, so it is kept and its calls are
             // refused. It is logged only once it makes a call, because it may have hung up already
             // or want no more than the list of exports.
-            (Some(_), Transport::Tcp | Transport::Udp) => Some(self.rejections.add()),
+            (Some(_), Transport::Tcp) => Some(self.rejections.add()),
             // This peer is refused only for using RDMA. If its connection were rejected, it could
             // not tell that from its host not being allowed.
             (Some(denial), Transport::Rdma(_)) if denial.is_for_rdma() => {
@@ -221,6 +220,11 @@ impl Service for NfsService {
             peer_access,
             rejection,
         })
+    }
+
+    async fn is_known_host(&self, connection: &ConnectionState) -> bool {
+        let admission = self.access_control.evaluate(&connection.peer_access).await;
+        admission.is_known_host()
     }
 
     async fn evicted(&self, connection: &ConnectionState) {
@@ -254,10 +258,15 @@ impl Service for NfsService {
                 .finish(&none, &Err(refusal));
         }
         let why = match (refusal, procedure.program) {
-            (Refusal::ProgramMismatch { .. }, _) => {
+            (_, flitfs_nfs::v3::PROGRAM)
+                if connection.peer_access.peer.transport == Transport::Udp =>
+            {
+                "NFS is not served over UDP; mount with proto=tcp"
+            }
+            (Refusal::ProgramMismatch { .. }, flitfs_nfs::v3::PROGRAM) => {
                 "only NFSv4.2, 4.1 and 3 are served; mount with one of those, as in vers=4.2"
             }
-            (_, flitfs_nfs::v3::PROGRAM | nfsacl::PROGRAM) => {
+            (_, flitfs_nfs::v3::PROGRAM) => {
                 let advice = self
                     .access_control
                     .with_table(&connection.peer_access, |table| table.advice);
@@ -285,7 +294,7 @@ impl Service for NfsService {
             (_, NULL) => Demand::SMALL,
             (Protocol::V3, _) => v3::demand(procedure, arguments, &account_of),
             (Protocol::V4, _) => v4::demand(arguments, &account_of),
-            (Protocol::Mount, mount::Dump::NUMBER | mount::Exports::NUMBER) => Demand::UNKNOWN,
+            (Protocol::Mount, _) if crate::mount::is_listing(procedure) => Demand::UNKNOWN,
             (Protocol::Mount, _) => Demand::SMALL,
         }
     }
@@ -315,7 +324,7 @@ impl Service for NfsService {
 fn programs(nfs_on_tcp: bool) -> Vec<Program<Protocol>> {
     use flitfs_nfs::{v3, v4};
 
-    let tcp = |transport| transport == Transport::Tcp;
+    let tcp_and_udp = |transport| matches!(transport, Transport::Tcp | Transport::Udp);
     let nfs: fn(Transport) -> bool = if nfs_on_tcp {
         |transport| transport != Transport::Udp
     } else {
@@ -331,7 +340,10 @@ fn programs(nfs_on_tcp: bool) -> Vec<Program<Protocol>> {
         row(v3::PROGRAM, v3::VERSION, nfs, Protocol::V3),
         row(v4::PROGRAM, v4::VERSION, nfs, Protocol::V4),
         row(nfsacl::PROGRAM, nfsacl::VERSION, nfs, Protocol::V3),
-        row(mount::PROGRAM, mount::VERSION, tcp, Protocol::Mount),
+        Program {
+            versions: 1..=mount::VERSION,
+            ..row(mount::PROGRAM, mount::VERSION, tcp_and_udp, Protocol::Mount)
+        },
     ]
 }
 

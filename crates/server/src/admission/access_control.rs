@@ -7,11 +7,17 @@
 //! An admission that depends only on addresses is computed at once. Lookups of socket owners and of
 //! names run on two separate thread pools, so a name service that hangs delays only the peers that
 //! need it.
+//!
+//! UDP has no connections. A sender whose admission took a name service is remembered as if it had
+//! one, so that not each of its datagrams waits for the same lookups.
 
 use std::cell::Cell;
+use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use flitfs_rpc::Transport;
 use flitfs_rpc::server::Peer;
 use flitfs_runtime::Workers;
 use parking_lot::Mutex;
@@ -27,6 +33,8 @@ pub(crate) struct AccessControl {
     current: Mutex<CurrentTable>,
     /// Notified each time the table is replaced.
     replaced: Notify,
+    /// The senders of datagrams that are remembered.
+    senders: Mutex<HashMap<SocketAddr, Arc<PeerAccess>>>,
     /// Whether RDMA counts as a privileged port.
     trusts_rdma: bool,
     owner_lookups: Workers,
@@ -62,14 +70,35 @@ impl AccessControl {
         Self {
             current: Mutex::new(CurrentTable { table, peers }),
             replaced: Notify::new(),
+            senders: Mutex::default(),
             trusts_rdma,
             owner_lookups: Workers::new("flitfs-owners", OWNER_THREADS_MAX),
             name_lookups: Workers::new("flitfs-names", NAME_THREADS_MAX),
         }
     }
 
+    /// Evaluates a new connection, or the sender of a datagram.
+    pub(crate) async fn admit(&self, peer: Peer) -> (Arc<PeerAccess>, Arc<Admission>) {
+        let remembered = self.senders.lock().get(&peer.addr).cloned();
+        let remembered = remembered.filter(|peer_access| peer_access.peer == peer);
+        let peer_access = remembered.unwrap_or_else(|| self.register(peer));
+        let admission = self.evaluate(&peer_access).await;
+        // The next datagram from the same local port may be another user's.
+        if peer.transport == Transport::Udp
+            && admission.expires.is_some()
+            && !admission.depends_on_user
+        {
+            let mut senders = self.senders.lock();
+            if senders.len() == SENDERS_MAX {
+                senders.clear();
+            }
+            senders.insert(peer.addr, peer_access.clone());
+        }
+        (peer_access, admission)
+    }
+
     /// Registers a new connection.
-    pub(crate) fn register(&self, peer: Peer) -> Arc<PeerAccess> {
+    pub(super) fn register(&self, peer: Peer) -> Arc<PeerAccess> {
         let peer_access = Arc::new(PeerAccess {
             peer,
             port: port_of(&peer, self.trusts_rdma),
@@ -148,6 +177,7 @@ impl AccessControl {
             *peer_access.cached.lock() = None;
         }
         drop((current, old));
+        self.senders.lock().clear();
         self.replaced.notify_waiters();
     }
 
@@ -268,6 +298,7 @@ struct DryRun {
 }
 
 const RENEWAL_WAIT: Duration = Duration::from_secs(3);
+const SENDERS_MAX: usize = 4096;
 const OWNER_THREADS_MAX: usize = 4;
 const NAME_THREADS_MAX: usize = 64;
 

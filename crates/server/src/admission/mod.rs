@@ -31,6 +31,8 @@ pub(crate) struct Admission {
     expires: Option<Instant>,
     /// Whether a name service gave no answer.
     has_failed_lookup: bool,
+    /// Whether the result depends on which local user owns the peer's socket.
+    depends_on_user: bool,
 }
 
 /// Why a peer is refused. Its `Display` form includes the advice.
@@ -160,13 +162,26 @@ impl Admission {
             }),
             expires: host.was_looked_up().then(|| Instant::now() + lifetime),
             has_failed_lookup: host.has_failed_lookup(),
+            depends_on_user: user.get().is_some(),
         }
+    }
+
+    /// Whether some export is meant for the peer's host, even if not for its port or its transport.
+    pub(crate) fn is_known_host(&self) -> bool {
+        self.denial.is_none_or(|denial| {
+            matches!(
+                denial.reason,
+                DenialReason::UnprivilegedPort(_) | DenialReason::RdmaToSecure
+            )
+        })
     }
 }
 
 fn port_of(peer: &Peer, trusts_rdma: bool) -> Port {
     match (peer.transport, peer.addr.port()) {
-        (Transport::Tcp, port @ UNPRIVILEGED_PORT_MIN..) => Port::Unprivileged(port),
+        (Transport::Tcp | Transport::Udp, port @ UNPRIVILEGED_PORT_MIN..) => {
+            Port::Unprivileged(port)
+        }
         (Transport::Rdma(_), _) if !trusts_rdma => Port::Rdma,
         _ => Port::Privileged,
     }

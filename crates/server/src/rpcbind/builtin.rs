@@ -1,7 +1,8 @@
 //! Answers in place of rpcbind, for this server's programs alone.
 //!
-//! Anybody may call, so connections are limited in number and in lifetime. Over UDP no reply is
-//! longer than its call, which makes the port useless for amplifying traffic.
+//! Anybody may call, so connections are limited in number and in lifetime. Over UDP only a host
+//! that has an export gets a reply that is longer than its call, which makes the port useless for
+//! amplifying traffic.
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroUsize;
@@ -9,14 +10,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flitfs_nfs::Request;
-use flitfs_nfs::rpcbind::{self, Dump, GetPort, IPPROTO_TCP, Mapping, UniversalAddress};
+use flitfs_nfs::rpcbind::{
+    self, Dump, GetPort, IPPROTO_TCP, IPPROTO_UDP, Mapping, UniversalAddress,
+};
 use flitfs_rpc::server::{Call, Demand, Listener, Origin, Peer, Program, Server, Service};
-use flitfs_rpc::{Procedure, Refusal};
+use flitfs_rpc::{Procedure, Refusal, Transport};
 use flitfs_runtime::descriptor_limit;
 use flitfs_xdr::{Decoder, Encode, List, Message};
 use tokio::sync::watch;
 
-use super::{AnnounceError, ProgramEntry, netid};
+use super::AnnounceError;
+use super::entry::{ProgramEntry, netid};
 
 /// Keeps port 111 served until it is dropped.
 pub(super) struct BuiltinRpcbind {
@@ -26,22 +30,31 @@ pub(super) struct BuiltinRpcbind {
 }
 
 impl BuiltinRpcbind {
+    /// Answers with `entries`, and with those of rpcbind itself, which `rpcinfo` asks for first.
+    /// `nfs` says which hosts are known.
     pub(super) fn start(
         server: &Server,
+        nfs: Arc<impl Service>,
         addresses: &[IpAddr],
         entries: Vec<ProgramEntry>,
     ) -> Result<Self, AnnounceError> {
+        let own = ProgramEntry::all(PROGRAMS, addresses, rpcbind::PORT, rpcbind::PORT);
         let addrs = addresses.iter().map(|&ip| (ip, rpcbind::PORT).into());
-        Self::listen(server, addrs, entries)
+        Self::listen(server, nfs, addrs, [own, entries].concat())
     }
 
     fn listen(
         server: &Server,
+        nfs: Arc<impl Service>,
         addrs: impl Iterator<Item = SocketAddr>,
         entries: Vec<ProgramEntry>,
     ) -> Result<Self, AnnounceError> {
         let (_serving, serving) = watch::channel(());
-        let service = Arc::new(RpcbindService { entries, serving });
+        let service = Arc::new(RpcbindService {
+            nfs,
+            entries,
+            serving,
+        });
         let mut builtin = Self {
             listeners: Vec::new(),
             _serving,
@@ -63,50 +76,51 @@ impl Drop for BuiltinRpcbind {
     }
 }
 
-struct RpcbindService {
+struct RpcbindService<S> {
+    nfs: Arc<S>,
     entries: Vec<ProgramEntry>,
     serving: watch::Receiver<()>,
 }
 
-impl Service for RpcbindService {
-    /// The local address of a TCP connection. `None` for UDP.
-    type Session = Option<IpAddr>;
+impl<S: Service> Service for RpcbindService<S> {
+    type Session = Peer;
     type Handler = ();
 
     fn programs(&self) -> &[Program<()>] {
-        &[Program {
-            number: rpcbind::PROGRAM,
-            versions: 2..=4,
-            transports: |_| true,
-            handler: (),
-        }]
+        PROGRAMS
     }
 
-    async fn admit(&self, peer: &Peer) -> Option<Self::Session> {
-        Some(match peer.origin {
-            Origin::Tcp { local, .. } => Some(local.ip()),
-            _ => None,
-        })
+    async fn admit(&self, peer: &Peer) -> Option<Peer> {
+        Some(*peer)
+    }
+
+    async fn is_known_host(&self, peer: &Peer) -> bool {
+        match self.nfs.admit(peer).await {
+            Some(session) => self.nfs.is_known_host(&session).await,
+            None => false,
+        }
     }
 
     async fn call(
         &self,
-        &local: &Self::Session,
+        peer: &Peer,
         (): (),
         call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
-        results.put(&answer(
-            &self.entries,
-            call.procedure,
-            call.arguments,
-            local,
-        )?);
+        let (Origin::Tcp { local, .. } | Origin::Udp { local, .. }) = peer.origin else {
+            return Err(Refusal::ProgramUnavailable);
+        };
+        let via = (peer.transport, local.ip().to_canonical());
+        results.put(&answer(&self.entries, call.procedure, call.arguments, via)?);
         Ok(())
     }
 
     fn demand(&self, _: &Self::Session, (): (), _: Procedure, _: Decoder<'_>) -> Demand {
-        Demand::SMALL
+        Demand {
+            account: None,
+            reply_bytes: self.entries.len() * MAPPING_BYTES_MAX,
+        }
     }
 
     async fn evicted(&self, _: &Self::Session) {
@@ -118,11 +132,12 @@ impl Service for RpcbindService {
     }
 }
 
+/// Answers a call that came on `transport` to the address `local`.
 fn answer(
     entries: &[ProgramEntry],
     procedure: Procedure,
     mut arguments: Decoder,
-    local: Option<IpAddr>,
+    (transport, local): (Transport, IpAddr),
 ) -> Result<Message, Refusal> {
     // Like rpcbind, ignore the version that is asked for, so that the program itself can tell the
     // client which versions it has.
@@ -135,23 +150,34 @@ fn answer(
         (_, SET | UNSET) => false.to_message(),
         (2, GetPort::NUMBER) => {
             let query: GetPort = arguments.decode()?;
-            let port = port(query.program, "tcp").filter(|_| query.protocol == IPPROTO_TCP);
+            let known = PROTOCOLS
+                .iter()
+                .find(|(_, protocol)| *protocol == query.protocol);
+            let port = known.and_then(|&(netid, _)| port(query.program, netid));
             u32::from(port.unwrap_or(0)).to_message()
         }
         // The answer is for the transport that the question came on (RFC 1833 §2.2.1).
-        (3 | 4, GETADDR) => {
+        (3 | 4, GETADDR) | (4, GETVERSADDR) => {
             let query: Mapping = arguments.decode()?;
-            let addr = local.and_then(|ip| Some((ip, port(query.program, netid(ip))?).into()));
-            let address = addr.map(UniversalAddress::format).unwrap_or_default();
-            address.as_bytes().to_message()
+            let is_asked = |entry: &ProgramEntry| {
+                (entry.program, entry.version) == (query.program, query.version)
+            };
+            let port = port(query.program, netid(transport, local))
+                .filter(|_| procedure.number == GETADDR || entries.iter().any(is_asked));
+            let address = port.map(|port| UniversalAddress::format((local, port).into()));
+            address.unwrap_or_default().as_bytes().to_message()
         }
         (2, Dump::NUMBER) => {
-            let on_ipv4 = entries.iter().filter(|entry| entry.netid == "tcp");
-            let ports = on_ipv4.map(|entry| GetPort {
-                port: entry.port.into(),
-                ..GetPort::tcp(entry.program, entry.version)
+            let on_ipv4 = entries.iter().filter_map(|entry| {
+                let &(_, protocol) = PROTOCOLS.iter().find(|(netid, _)| *netid == entry.netid)?;
+                Some(GetPort {
+                    program: entry.program,
+                    version: entry.version,
+                    protocol,
+                    port: entry.port.into(),
+                })
             });
-            List(ports.collect()).to_message()
+            List(on_ipv4.collect()).to_message()
         }
         (3 | 4, Dump::NUMBER) => {
             List(entries.iter().map(ProgramEntry::mapping).collect()).to_message()
@@ -160,11 +186,24 @@ fn answer(
     })
 }
 
+const PROGRAMS: &[Program<()>] = &[Program {
+    number: rpcbind::PROGRAM,
+    versions: 2..=4,
+    transports: |_| true,
+    handler: (),
+}];
+/// The transports that version 2 knows, and its numbers for them.
+const PROTOCOLS: [(&str, u32); 2] = [("tcp", IPPROTO_TCP), ("udp", IPPROTO_UDP)];
+
 const NULL: u32 = 0;
 const SET: u32 = rpcbind::Set::NUMBER;
 const UNSET: u32 = rpcbind::Unset::NUMBER;
 const GETADDR: u32 = rpcbind::GetAddr::<3>::NUMBER;
+/// Like GETADDR, but for that very version.
+const GETVERSADDR: u32 = 9;
 
+/// The most that an entry takes in the results of DUMP.
+const MAPPING_BYTES_MAX: usize = 64;
 const CONNECTIONS_MAX: usize = 256;
 const LIFETIME: Duration = Duration::from_secs(30);
 
@@ -180,11 +219,17 @@ mod tests {
     use flitfs_rpc::{CallHeader, Credential};
 
     use super::*;
+    use crate::service::NfsService;
 
     const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
+    fn service() -> Arc<NfsService> {
+        let fs = Arc::new(flitfs_fs::MemoryFs::new());
+        Arc::new(crate::Server::builder().secure(true).service(fs).unwrap())
+    }
+
     fn entries() -> Vec<ProgramEntry> {
-        ProgramEntry::all(&[LOOPBACK], 2049, true)
+        ProgramEntry::all(service().programs(), &[LOOPBACK], 2049, 2050)
     }
 
     fn procedure<R: Request>(_: &R) -> Procedure {
@@ -199,34 +244,35 @@ mod tests {
         request.to_message().into_bytes().unwrap()
     }
 
-    fn results(request: impl Request, local: Option<IpAddr>) -> Vec<u8> {
+    fn results(request: impl Request, transport: Transport) -> Vec<u8> {
         let arguments = encoded(&request);
         let results = answer(
             &entries(),
             procedure(&request),
             Decoder::new(&arguments),
-            local,
+            (transport, LOOPBACK),
         );
         results.unwrap().reduced().to_vec()
     }
 
     #[test]
-    fn only_our_programs_have_a_port_and_only_on_tcp() {
-        let port = |query| results(query, None);
-        assert_eq!(port(GetPort::tcp(mount::PROGRAM, 3)), [0, 0, 8, 1]);
-        assert_eq!(port(GetPort::tcp(100_021, 4)), [0; 4]);
-        let on_udp = GetPort {
-            protocol: 17,
-            ..GetPort::tcp(v3::PROGRAM, 3)
+    fn a_program_has_a_port_on_each_transport_that_serves_it() {
+        let port = |query| results(query, Transport::Udp);
+        let on_udp = |program| GetPort {
+            protocol: IPPROTO_UDP,
+            ..GetPort::tcp(program, 3)
         };
-        assert_eq!(port(on_udp), [0; 4]);
+        assert_eq!(port(GetPort::tcp(mount::PROGRAM, 3)), [0, 0, 8, 1]);
+        assert_eq!(port(on_udp(mount::PROGRAM)), [0, 0, 8, 2]);
+        assert_eq!(port(on_udp(v3::PROGRAM)), [0; 4]);
+        assert_eq!(port(GetPort::tcp(100_011, 1)), [0; 4]);
         let query = GetAddr::<4>::new(v3::PROGRAM, 3, "tcp");
         assert_eq!(
-            results(query, Some(LOOPBACK)),
+            results(query, Transport::Tcp),
             b"\0\0\0\x0d127.0.0.1.8.1\0\0\0"
         );
-        assert_eq!(results(query, None), [0; 4]);
-        assert_eq!(results(Set(entries()[0].mapping()), Some(LOOPBACK)), [0; 4]);
+        assert_eq!(results(query, Transport::Udp), [0; 4]);
+        assert_eq!(results(Set(entries()[0].mapping()), Transport::Tcp), [0; 4]);
     }
 
     #[test]
@@ -238,7 +284,7 @@ mod tests {
                 &entries(),
                 procedure(&query),
                 Decoder::new(&arguments),
-                Some(LOOPBACK),
+                (Transport::Tcp, LOOPBACK),
             );
             assert_eq!(outcome, Err(Refusal::GarbageArguments));
         }
@@ -248,7 +294,7 @@ mod tests {
     async fn the_builtin_rpcbind_serves_tcp_and_udp_until_it_is_dropped() {
         let server = Server::new().unwrap();
         let any_port = std::iter::once((LOOPBACK, 0).into());
-        let builtin = BuiltinRpcbind::listen(&server, any_port, entries()).unwrap();
+        let builtin = BuiltinRpcbind::listen(&server, service(), any_port, entries()).unwrap();
         let [tcp, udp] = [0, 1].map(|at| builtin.listeners[at].local_addr());
 
         let mut idle = TcpStream::connect(tcp).unwrap();
@@ -266,7 +312,7 @@ mod tests {
                 .unwrap()
                 .0
                 .len(),
-            3
+            entries().len()
         );
 
         let socket = UdpSocket::bind((LOOPBACK, 0)).unwrap();
@@ -280,16 +326,16 @@ mod tests {
             }
             .to_message()
         };
-        // The list would be longer than the call for it, so only the second call is answered.
-        socket
-            .send_to(header(1, procedure(&Dump)).reduced(), udp)
-            .unwrap();
         socket
             .send_to(header(2, procedure(&query)).put(&query).reduced(), udp)
             .unwrap();
-        let mut reply = [0; 512];
+        let mut reply = [0; 4096];
         assert_eq!(socket.recv(&mut reply).unwrap(), 28);
         assert_eq!((reply[3], &reply[24..28]), (2, &[0, 0, 8, 1][..]));
+        // The serving user is known, although `secure` refuses its port.
+        let dump = header(3, procedure(&Dump));
+        socket.send_to(dump.reduced(), udp).unwrap();
+        assert!(socket.recv(&mut reply).unwrap() > dump.len());
 
         drop(builtin);
         TcpListener::bind(tcp).unwrap();

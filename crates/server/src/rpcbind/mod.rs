@@ -2,24 +2,27 @@
 //! machine's rpcbind, or else answers on port 111 itself.
 
 mod builtin;
+mod entry;
 mod registration;
+mod system;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use flitfs_nfs::rpcbind::{Mapping, UniversalAddress};
-use flitfs_nfs::{mount, v3, v4};
+use flitfs_rpc::server::Service;
 
 use self::builtin::BuiltinRpcbind;
+use self::entry::ProgramEntry;
 use self::registration::Registration;
 use crate::Server;
 
-/// While this exists, `showmount` and NFSv3 mounts can find the server without being told its port.
+/// While this exists, `showmount` and NFSv3 mounts can find the server without being told its port,
+/// and NFSv3 clients can find its lock service.
 #[must_use = "the server is withdrawn when this is dropped"]
 pub struct Announcement(Mechanism);
 
 enum Mechanism {
-    Registration { _held: Registration },
+    Registration(Registration),
     BuiltinRpcbind { _held: BuiltinRpcbind },
 }
 
@@ -57,14 +60,15 @@ impl Server {
     /// Registers with this machine's rpcbind. If none is running, the server answers on port 111 of
     /// its own addresses, which needs privilege. Another server's registration is never replaced.
     pub fn announce(&self) -> Result<Announcement, AnnounceError> {
-        let entries = ProgramEntry::all(self.addresses(), self.ports().tcp, self.serves_tcp);
-        let owns_port_everywhere = self.addresses().iter().any(IpAddr::is_unspecified);
-        let mechanism = match Registration::new(&entries, owns_port_everywhere)? {
-            Some(registration) => Mechanism::Registration {
-                _held: registration,
-            },
+        let (addresses, ports) = (self.addresses(), self.ports());
+        let programs = self.service().programs();
+        let entries = ProgramEntry::all(programs, addresses, ports.tcp, ports.mount_udp);
+        let owns_port_everywhere = addresses.iter().any(IpAddr::is_unspecified);
+        let mechanism = match Registration::new(&entries, ports.tcp, owns_port_everywhere)? {
+            Some(registration) => Mechanism::Registration(registration),
             None => {
-                let builtin = BuiltinRpcbind::start(self.rpc(), self.addresses(), entries)?;
+                let service = self.service().clone();
+                let builtin = BuiltinRpcbind::start(self.rpc(), service, addresses, entries)?;
                 Mechanism::BuiltinRpcbind { _held: builtin }
             }
         };
@@ -75,57 +79,16 @@ impl Server {
 impl Announcement {
     /// Whether the server is registered with rpcbind, rather than answering in its place.
     pub fn is_registration(&self) -> bool {
-        matches!(self.0, Mechanism::Registration { .. })
-    }
-}
-
-/// One registration: a version of a program, on TCP over either IPv4 or IPv6.
-#[derive(Clone)]
-struct ProgramEntry {
-    program: u32,
-    version: u32,
-    netid: &'static str,
-    port: u16,
-    /// The wildcard address and the port, in universal form.
-    address: String,
-}
-
-impl ProgramEntry {
-    fn all(addresses: &[IpAddr], port: u16, has_nfs: bool) -> Vec<Self> {
-        let nfs = [(v3::PROGRAM, v3::VERSION), (v4::PROGRAM, v4::VERSION)];
-        let nfs = nfs.into_iter().filter(|_| has_nfs);
-        let has_ipv4 = addresses
-            .iter()
-            .any(|ip| ip.is_ipv4() || ip.is_unspecified());
-        let has_ipv6 = addresses.iter().any(IpAddr::is_ipv6);
-        let wildcards = [
-            has_ipv4.then_some(IpAddr::from([0u8; 4])),
-            has_ipv6.then_some(IpAddr::from([0u8; 16])),
-        ];
-        let on_each = |(program, version)| {
-            wildcards.into_iter().flatten().map(move |ip| Self {
-                program,
-                version,
-                netid: netid(ip),
-                port,
-                address: UniversalAddress::format((ip, port).into()),
-            })
-        };
-        let programs = nfs.chain([(mount::PROGRAM, mount::VERSION)]);
-        programs.flat_map(on_each).collect()
+        matches!(self.0, Mechanism::Registration(_))
     }
 
-    fn mapping(&self) -> Mapping<'_> {
-        Mapping {
-            program: self.program,
-            version: self.version,
-            netid: self.netid.as_bytes(),
-            address: UniversalAddress(self.address.as_bytes()),
-            owner: b"flitfs",
+    /// The port of another lock service that rpcbind sends clients to instead of this server's. The
+    /// kernel's lockd takes that place while this machine has an NFSv3 mount with locks. NFSv3
+    /// clients can then take no locks here.
+    pub fn other_lock_port(&self) -> Option<u16> {
+        match &self.0 {
+            Mechanism::Registration(registration) => registration.other_lock_port(),
+            Mechanism::BuiltinRpcbind { .. } => None,
         }
     }
-}
-
-fn netid(ip: IpAddr) -> &'static str {
-    if ip.is_ipv4() { "tcp" } else { "tcp6" }
 }

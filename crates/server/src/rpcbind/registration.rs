@@ -1,21 +1,33 @@
-//! Registers with a running rpcbind, which accepts registrations only on its Unix socket.
+//! Keeps the server registered with this machine's rpcbind.
+//!
+//! Entries do not stay put. The kernel's lockd and rpc.statd replace those of the lock service when
+//! they start, and remove them when they stop. An rpcbind that restarts may forget them all. So a
+//! thread looks every few seconds, and registers each of our programs that nobody else has.
 
-use std::net::Ipv4Addr;
-use std::path::Path;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{io, panic, thread};
+use std::{io, mem};
 
-use flitfs_nfs::rpcbind::{self, Dump, Mapping, Set, Unset};
-use flitfs_nfs::{Request, mount, v3};
-use flitfs_rpc::client::{Client, Config, Reply, ReplySize};
-use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, Procedure};
-use flitfs_xdr::List;
-use tokio::net::TcpStream;
+use flitfs_nfs::rpcbind::Mapping;
+use flitfs_nfs::{mount, v3};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+use tracing::{debug, info, warn};
 
+use super::system::SystemRpcbind;
 use super::{AnnounceError, ProgramEntry};
 
-/// The entries that are to be withdrawn when this is dropped.
-pub(super) struct Registration(Vec<ProgramEntry>);
+const NLM_PROGRAM: u32 = 100_021;
+
+/// Withdraws the server's entries when it is dropped.
+pub(super) struct Registration {
+    /// The thread, and the sender whose drop ends it.
+    running: Option<(JoinHandle<()>, oneshot::Sender<()>)>,
+    /// The port of somebody else's lock service, or 0.
+    other_lock_port: Arc<AtomicU16>,
+}
 
 impl Registration {
     /// Registers `entries`. Returns `None` if no rpcbind is running.
@@ -25,147 +37,181 @@ impl Registration {
     /// no such other server, so only then do we withdraw that entry when we stop.
     pub(super) fn new(
         entries: &[ProgramEntry],
+        tcp_port: u16,
         owns_port_everywhere: bool,
     ) -> Result<Option<Self>, AnnounceError> {
-        let mut registration = Self(Vec::new());
-        let is_running = block_on(async {
-            let Some(rpcbind) = connect().await else {
-                return Ok(false);
-            };
-            registration
-                .register(&rpcbind, entries, owns_port_everywhere)
-                .await
-                .map(|()| true)
-        })??;
+        let other_lock_port = Arc::<AtomicU16>::default();
+        let registrar = Registrar {
+            entries: entries.to_vec(),
+            tcp_port,
+            owned: Vec::from_iter(entries.iter().filter(|_| owns_port_everywhere).cloned()),
+            missing: entries.to_vec(),
+            other_lock_port: other_lock_port.clone(),
+        };
+        let (report, started) = mpsc::channel();
+        let (stop, stopped) = oneshot::channel();
+        // The calling thread may already be in a runtime, so this one is made by its own thread.
+        let run = move || match tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+        {
+            Ok(runtime) => runtime.block_on(registrar.run(report, stopped)),
+            Err(error) => _ = report.send(Err(error.into())),
+        };
+        let thread = thread::Builder::new()
+            .name("flitfs-rpcbind".into())
+            .spawn(run)?;
+        let registration = Self {
+            running: Some((thread, stop)),
+            other_lock_port,
+        };
+        let is_running = started.recv().map_err(io::Error::other)??;
         Ok(is_running.then_some(registration))
     }
 
-    async fn register(
-        &mut self,
-        rpcbind: &Client,
-        entries: &[ProgramEntry],
-        owns_port_everywhere: bool,
-    ) -> Result<(), AnnounceError> {
-        let dump = call(rpcbind, &Dump).await.map_err(AnnounceError::Rpcbind)?;
-        let present = mappings(&dump).map_err(AnnounceError::Rpcbind)?;
-        let is_nfs = |mapping: &&Mapping| [v3::PROGRAM, mount::PROGRAM].contains(&mapping.program);
-        let is_foreign = |mapping: &&Mapping| mapping.address.port() != Some(entries[0].port);
-        if let Some(other) = present.iter().filter(is_nfs).find(is_foreign) {
-            return Err(AnnounceError::Taken {
-                program: other.program,
-                version: other.version,
-                port: other.address.port().unwrap_or(0),
-            });
-        }
-        for entry in entries {
-            let is_new = !present.iter().any(|mapping| is_same(mapping, entry));
-            if is_new {
-                set(rpcbind, entry).await.map_err(AnnounceError::Rpcbind)?;
-            }
-            if is_new || owns_port_everywhere {
-                self.0.push(entry.clone());
-            }
-        }
-        Ok(())
-    }
-
-    /// Withdraws our entries, except those that another server has replaced meanwhile.
-    async fn withdraw(&self, rpcbind: &Client) -> io::Result<()> {
-        let dump = call(rpcbind, &Dump).await?;
-        let present = mappings(&dump)?;
-        for entry in &self.0 {
-            let is_ours = |mapping: &Mapping| {
-                is_same(mapping, entry) && mapping.address.port() == Some(entry.port)
-            };
-            if present.iter().any(is_ours) {
-                call(rpcbind, &Unset(entry.mapping())).await?;
-            }
-        }
-        Ok(())
+    pub(super) fn other_lock_port(&self) -> Option<u16> {
+        Some(self.other_lock_port.load(Relaxed)).filter(|&port| port != 0)
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if self.0.is_empty() {
+        if let Some((thread, stop)) = self.running.take() {
+            drop(stop);
+            _ = thread.join();
+        }
+    }
+}
+
+struct Registrar {
+    entries: Vec<ProgramEntry>,
+    tcp_port: u16,
+    /// The entries to withdraw at the end.
+    owned: Vec<ProgramEntry>,
+    /// The entries that nobody had at the last look.
+    missing: Vec<ProgramEntry>,
+    other_lock_port: Arc<AtomicU16>,
+}
+
+impl Registrar {
+    /// Registers, and reports whether there is an rpcbind. Then keeps the entries until `stopped`.
+    async fn run(
+        mut self,
+        report: mpsc::Sender<Result<bool, AnnounceError>>,
+        stopped: oneshot::Receiver<()>,
+    ) {
+        let Some(rpcbind) = SystemRpcbind::connect().await else {
+            _ = report.send(Ok(false));
+            return;
+        };
+        if let Err(error) = self.check_no_other_server(&rpcbind).await {
+            _ = report.send(Err(error));
             return;
         }
-        let withdrawing = async {
-            match connect().await {
-                Some(rpcbind) => self.withdraw(&rpcbind).await,
-                None => Ok(()),
+        let registered = self.register(&rpcbind).await;
+        _ = report.send(registered.map(|()| true).map_err(AnnounceError::Rpcbind));
+        tokio::select! {
+            _ = stopped => {}
+            () = self.keep_registered(rpcbind) => {}
+        }
+        if let Err(error) = self.withdraw().await {
+            warn!("cannot withdraw from rpcbind: {error}");
+        }
+    }
+
+    async fn check_no_other_server(&self, rpcbind: &SystemRpcbind) -> Result<(), AnnounceError> {
+        let listing = rpcbind.dump().await.map_err(AnnounceError::Rpcbind)?;
+        let present = listing.mappings().map_err(AnnounceError::Rpcbind)?;
+        for program in [v3::PROGRAM, mount::PROGRAM] {
+            if let Some(other) = other_server(&present, program, self.tcp_port) {
+                return Err(AnnounceError::Taken {
+                    program,
+                    version: other.version,
+                    port: other.address.port().unwrap_or(0),
+                });
             }
-        };
-        if let Err(error) = block_on(withdrawing).flatten() {
-            tracing::warn!("cannot withdraw from rpcbind: {error}");
         }
-    }
-}
-
-/// Runs `work` on a thread of its own, because the calling thread may already be in a runtime.
-fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> io::Result<T> {
-    let run = || {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        Ok(runtime.block_on(work))
-    };
-    thread::scope(|scope| {
-        let thread = thread::Builder::new().spawn_scoped(scope, run)?;
-        thread
-            .join()
-            .unwrap_or_else(|cause| panic::resume_unwind(cause))
-    })
-}
-
-/// Connects to the rpcbind of this network namespace. The Unix socket could belong to the rpcbind
-/// of another namespace, so this first checks that port 111 is open here.
-async fn connect() -> Option<Client> {
-    let probe = TcpStream::connect((Ipv4Addr::LOCALHOST, rpcbind::PORT));
-    tokio::time::timeout(TIMEOUT, probe).await.ok()?.ok()?;
-    let config = Config {
-        timeout: TIMEOUT,
-        ..Config::default()
-    };
-    for socket in SOCKETS {
-        if let Ok(client) = Client::connect_unix(Path::new(socket), config.clone()).await {
-            return Some(client);
-        }
-    }
-    None
-}
-
-fn is_same(mapping: &Mapping, entry: &ProgramEntry) -> bool {
-    (mapping.program, mapping.version, mapping.netid)
-        == (entry.program, entry.version, entry.netid.as_bytes())
-}
-
-async fn set(rpcbind: &Client, entry: &ProgramEntry) -> io::Result<()> {
-    let reply = call(rpcbind, &Set(entry.mapping())).await?;
-    if reply.decode().map_err(io::Error::other)? {
         Ok(())
-    } else {
-        Err(io::Error::other("it refused"))
+    }
+
+    async fn keep_registered(&mut self, mut rpcbind: SystemRpcbind) {
+        loop {
+            sleep(CHECK_INTERVAL).await;
+            if let Err(error) = self.register(&rpcbind).await {
+                debug!("cannot renew the registration with rpcbind: {error}");
+                rpcbind = SystemRpcbind::connect().await.unwrap_or(rpcbind);
+            }
+        }
+    }
+
+    /// Registers the entries that are missing now, and were at the last look too. lockd and statd
+    /// remove our entry just before they set their own, and would fail if we came in between.
+    async fn register(&mut self, rpcbind: &SystemRpcbind) -> io::Result<()> {
+        let listing = rpcbind.dump().await?;
+        let present = listing.mappings()?;
+        self.note_lock_service(other_server(&present, NLM_PROGRAM, self.tcp_port));
+        let missed_before = mem::take(&mut self.missing);
+        for entry in &self.entries {
+            if entry.is_in(&present)
+                || other_server(&present, entry.program, self.tcp_port).is_some()
+            {
+                continue;
+            }
+            if !missed_before.contains(entry) {
+                self.missing.push(entry.clone());
+                continue;
+            }
+            // A killed server may have had our TCP port, but another UDP port.
+            if let Some(stale) = entry.find(&present) {
+                rpcbind.unset(stale).await?;
+            }
+            if !self.owned.contains(entry) {
+                self.owned.push(entry.clone());
+            }
+            rpcbind.set(entry.mapping()).await?;
+        }
+        Ok(())
+    }
+
+    fn note_lock_service(&self, other: Option<Mapping>) {
+        let port = other.and_then(|other| other.address.port()).unwrap_or(0);
+        match (self.other_lock_port.swap(port, Relaxed), port) {
+            (0, 1..) => warn!(
+                "NFSv3 clients cannot lock files: rpcbind sends them to port {port} for program \
+                 {NLM_PROGRAM}. The kernel's lockd takes that program while nfsd runs, or while \
+                 this machine has an NFSv3 mount without nolock"
+            ),
+            (1.., 0) => {
+                info!("program {NLM_PROGRAM} is free, so NFSv3 clients can lock files again")
+            }
+            _ => {}
+        }
+    }
+
+    /// Withdraws our entries, except those that another server has replaced meanwhile.
+    async fn withdraw(&self) -> io::Result<()> {
+        let Some(rpcbind) = SystemRpcbind::connect().await else {
+            return Ok(());
+        };
+        let listing = rpcbind.dump().await?;
+        let present = listing.mappings()?;
+        for entry in self.owned.iter().filter(|entry| entry.is_in(&present)) {
+            rpcbind.unset(entry.mapping()).await?;
+        }
+        Ok(())
     }
 }
 
-async fn call<R: Request>(rpcbind: &Client, request: &R) -> io::Result<Reply> {
-    let procedure = Procedure {
-        program: R::PROGRAM,
-        version: R::VERSION,
-        number: R::NUMBER,
-    };
-    let reply_size = ReplySize::new(PAYLOAD_BYTES_MAX);
-    let calling = rpcbind.call(procedure, &Credential::None, request, reply_size);
-    tokio::time::timeout(TIMEOUT, calling)
-        .await?
-        .map_err(io::Error::other)
+/// A mapping which shows that `program` belongs to a server that does not have our `tcp_port`. A
+/// mapping for UDP alone shows that only if the program has none at that port.
+fn other_server<'a>(present: &[Mapping<'a>], program: u32, tcp_port: u16) -> Option<Mapping<'a>> {
+    let of_program = || present.iter().filter(|mapping| mapping.program == program);
+    let is_at_our_port = |mapping: &Mapping| mapping.address.port() == Some(tcp_port);
+    let has_our_port = of_program().any(is_at_our_port);
+    let mut others = of_program().filter(|mapping| !is_at_our_port(mapping));
+    others
+        .find(|mapping| !has_our_port || mapping.netid.starts_with(b"tcp"))
+        .copied()
 }
 
-fn mappings(dump: &Reply) -> io::Result<Vec<Mapping<'_>>> {
-    let List(mappings) = dump.decode().map_err(io::Error::other)?;
-    Ok(mappings)
-}
-
-const SOCKETS: [&str; 2] = ["/run/rpcbind.sock", "/var/run/rpcbind.sock"];
-const TIMEOUT: Duration = Duration::from_secs(10);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);

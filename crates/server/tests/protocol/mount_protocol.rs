@@ -1,8 +1,16 @@
 //! The MOUNT protocol, and calls to programs that are not served.
 
+use std::net::UdpSocket;
+use std::sync::Arc;
+
+use bytes::Bytes;
 use flitfs_nfs::v3::{self, Status};
-use flitfs_nfs::{Request, mount};
-use flitfs_rpc::{Procedure, Refusal};
+use flitfs_nfs::{Outcome, Request, mount};
+use flitfs_rpc::{CallHeader, Credential, Procedure, Refusal, ReplyHeader};
+use flitfs_server::fs::MemoryFs;
+use flitfs_server::{Export, Options, Server};
+use flitfs_test_support::TIMEOUT;
+use flitfs_xdr::{Decode, Decoder, Encode, List};
 
 use crate::harness::*;
 
@@ -88,16 +96,20 @@ fn what_is_not_served_gets_the_refusal_that_lets_linux_go_on() {
     };
     let only_three = Some(Refusal::ProgramMismatch { low: 3, high: 3 });
     let nfsacl = 100_227;
-    let nlm = 100_021;
+    let rquota = 100_011;
     assert_eq!(call(v3::PROGRAM, 3, 0), None);
     assert_eq!(call(v3::PROGRAM, 4, 0), None);
     assert_eq!(call(v3::PROGRAM, 4, 2), Some(Refusal::ProcedureUnavailable));
     let three_or_four = Some(Refusal::ProgramMismatch { low: 3, high: 4 });
     assert_eq!(call(v3::PROGRAM, 2, 0), three_or_four);
-    assert_eq!(call(mount::PROGRAM, 1, 0), only_three);
+    assert_eq!(call(mount::PROGRAM, 1, 0), None);
+    assert_eq!(
+        call(mount::PROGRAM, 1, 1),
+        Some(Refusal::ProcedureUnavailable)
+    );
     assert_eq!(call(nfsacl, 3, 0), None);
     assert_eq!(call(nfsacl, 2, 0), only_three);
-    assert_eq!(call(nlm, 4, 0), Some(Refusal::ProgramUnavailable));
+    assert_eq!(call(rquota, 1, 0), Some(Refusal::ProgramUnavailable));
     assert_eq!(
         call(v3::PROGRAM, 3, 22),
         Some(Refusal::ProcedureUnavailable)
@@ -108,4 +120,84 @@ fn what_is_not_served_gets_the_refusal_that_lets_linux_go_on() {
             Some(Refusal::GarbageArguments)
         );
     }
+}
+
+/// Sends a MOUNT call from `source` over UDP, and then a NULL call, whose reply is always sent.
+/// Returns the reply to the first, if it has arrived by then.
+fn over_udp<R: Request>(server: &Server, source: &str, version: u32, request: R) -> Option<Bytes> {
+    let socket = UdpSocket::bind((source, 0)).unwrap();
+    socket
+        .connect(("127.0.0.1", server.ports().mount_udp))
+        .unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+    let header = |xid, procedure| CallHeader {
+        xid,
+        procedure: Procedure {
+            version,
+            ..procedure
+        },
+        credential: Credential::None,
+    };
+    let mut call = header(1, procedure::<R>()).to_message();
+    socket.send(call.put(&request).reduced()).unwrap();
+    let null = header(2, procedure::<mount::Null>()).to_message();
+    socket.send(null.reduced()).unwrap();
+    let mut reply = [0; 4096];
+    let len = socket.recv(&mut reply).unwrap();
+    (reply[3] == 1).then(|| Bytes::copy_from_slice(&reply[..len]))
+}
+
+/// The results in a reply that accepts its call.
+fn results<'a, T: Decode<'a>>(reply: &'a Bytes) -> T {
+    let mut decoder = Decoder::new(reply);
+    assert_eq!(decoder.decode::<ReplyHeader>().unwrap().status, Ok(()));
+    decoder.decode().unwrap()
+}
+
+/// A server whose one export is for these hosts alone, and which lists it to anybody.
+fn serve_hosts(hosts: &str, options: Options) -> Server {
+    let network: flitfs_server::IpNet = hosts.parse().unwrap();
+    let export = Export::new("/a/long/path/to/the/data", Arc::new(MemoryFs::new()));
+    let builder = Server::builder().any_ports().list_exports_to_all(true);
+    builder
+        .start_with([export.client(network, options)])
+        .unwrap()
+}
+
+#[test]
+fn over_udp_only_a_host_with_an_export_gets_more_than_it_sent() {
+    let server = serve_hosts("127.0.0.2/32", Options::new().secure(false));
+    for version in 1..=3 {
+        let reply = over_udp(&server, "127.0.0.2", version, mount::Exports).unwrap();
+        let List::<mount::Export>(exports) = results(&reply);
+        assert_eq!(exports[0].path, b"/a/long/path/to/the/data");
+        assert_eq!(
+            over_udp(&server, "127.0.0.3", version, mount::Exports),
+            None
+        );
+    }
+}
+
+#[test]
+fn a_secure_export_is_not_mounted_from_an_unprivileged_udp_port_but_is_listed() {
+    let path = b"/a/long/path/to/the/data";
+    for (is_secure, expected) in [(false, None), (true, Some(Status::ACCES))] {
+        let server = serve_hosts("127.0.0.2/32", Options::new().secure(is_secure));
+        let reply = over_udp(&server, "127.0.0.2", 3, mount::Mount { path }).unwrap();
+        let outcome: Outcome<mount::Mounted> = results(&reply);
+        assert_eq!(outcome.into_result().err(), expected);
+        let reply = over_udp(&server, "127.0.0.2", 1, mount::Dump).unwrap();
+        let List::<mount::MountEntry>(mounts) = results(&reply);
+        assert_eq!(mounts.len(), usize::from(!is_secure));
+    }
+}
+
+#[test]
+fn another_udp_port_is_used_if_that_of_the_tcp_port_is_taken() {
+    // No other test listens on this address, so the TCP port is free.
+    let taken = UdpSocket::bind("127.0.0.77:0").unwrap();
+    let addr = taken.local_addr().unwrap();
+    let builder = builder().listen(addr.ip()).tcp_port(addr.port());
+    let server = builder.start(Arc::new(MemoryFs::new())).unwrap();
+    assert_ne!(server.ports().mount_udp, addr.port());
 }
