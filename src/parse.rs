@@ -1,9 +1,11 @@
 //! Parsers for the kinds of value that several commands take.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::fmt::{self, Display, Formatter};
+use std::net::{IpAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use flitfs_client::Url;
 use flitfs_server::IpNet;
@@ -29,9 +31,73 @@ pub(crate) fn size(text: &str) -> anyhow::Result<u64> {
     count.checked_mul(1 << shift).context("too large")
 }
 
-/// A network in CIDR notation, or a single address.
-pub(crate) fn network(text: &str) -> Result<IpNet, &'static str> {
-    let host = text.parse().map(|ip: IpAddr| ip.to_canonical().into());
-    host.or_else(|_| text.parse().map(|network: IpNet| network.trunc()))
-        .map_err(|_| "expected an IP address or a network, such as 192.0.2.7 or 192.0.2.0/24")
+/// What one value of `--allow` lets in.
+#[derive(Clone)]
+pub(crate) struct Allowed {
+    /// The host's name, or else the network in its shortest form.
+    name: String,
+    /// One network, or each address of a named host.
+    pub(crate) networks: Vec<IpNet>,
+}
+
+impl Display for Allowed {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// A network in CIDR notation, an address, or a host name, which is looked up now.
+pub(crate) fn allowed(text: &str) -> anyhow::Result<Allowed> {
+    let host = |ip: IpAddr| IpNet::from(ip.to_canonical());
+    let network = text.parse().map(host);
+    if let Ok(network) = network.or_else(|_| text.parse().map(|it: IpNet| it.trunc())) {
+        return Ok(Allowed {
+            name: network.to_string(),
+            networks: vec![network],
+        });
+    }
+    anyhow::ensure!(
+        is_host_name(text),
+        "expected a host name, an IP address or a network, such as node7, 192.0.2.7 or 192.0.2.0/24"
+    );
+    let found = (text, 0).to_socket_addrs();
+    let found = found.map_err(|error| anyhow!("cannot find that host: {error}"))?;
+    let networks = BTreeSet::from_iter(found.map(|addr| host(addr.ip())));
+    Ok(Allowed {
+        name: text.to_owned(),
+        networks: Vec::from_iter(networks),
+    })
+}
+
+/// Whether `text` can only be a name. The resolver would take a mistyped address, such as `10.1` or
+/// `0x7f`, for some other address.
+fn is_host_name(text: &str) -> bool {
+    let is_number = |label: &str| {
+        label.bytes().all(|byte| byte.is_ascii_digit())
+            || label.starts_with("0x")
+            || label.starts_with("0X")
+    };
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+    text.bytes().all(is_allowed) && !text.split('.').all(is_number)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistyped_address_is_not_looked_up_as_a_name() {
+        for text in [
+            "",
+            "10.1",
+            "192.0.2",
+            "192.0.2.300",
+            "0x7f.1",
+            "192.0.2.0/33",
+            "*.example",
+        ] {
+            let error = allowed(text).err().unwrap().to_string();
+            assert!(error.starts_with("expected a host name"), "{text}: {error}");
+        }
+    }
 }

@@ -16,8 +16,14 @@ pub(crate) struct Mount<'a> {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Version {
-    V3 { mount_port: u16 },
-    V4 { minor: u32 },
+    V3 {
+        mount_port: u16,
+        /// Whether the client can find a lock service. If not, its locks would wait for ever.
+        has_locks: bool,
+    },
+    V4 {
+        minor: u32,
+    },
 }
 
 impl Mount<'_> {
@@ -31,8 +37,12 @@ impl Mount<'_> {
         ];
         let path = format!("proto={netid}{six},port={port}");
         let options = match self.version {
-            Version::V3 { mount_port } => {
-                format!("vers=3,{path},mountproto=tcp{six},mountport={mount_port},nolock")
+            Version::V3 {
+                mount_port,
+                has_locks,
+            } => {
+                let nolock = if has_locks { "" } else { ",nolock" };
+                format!("vers=3,{path},mountproto=tcp{six},mountport={mount_port}{nolock}")
             }
             Version::V4 { minor } => format!("vers=4.{minor},{path}"),
         };

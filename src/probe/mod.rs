@@ -211,6 +211,7 @@ fn mount_command(working: &Working) -> String {
         port: working.addr.port(),
         version: match working.nfs_version {
             Version::V3 => shell::Version::V3 {
+                has_locks: false,
                 mount_port: working.mount_port,
             },
             Version::V4_1 => shell::Version::V4 { minor: 1 },

@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 use clap::{Subcommand, ValueEnum, value_parser};
 use flitfs_client::Capture;
 use flitfs_rdma::{Config, Lid, Provider};
-use flitfs_server::IpNet;
 
 use super::protocol::{DEPTH_MAX, Operation, Parameters, SIZE_MAX};
 use crate::{capture, parse};
@@ -44,8 +43,8 @@ pub(super) struct Listen {
     #[arg(long, value_name = "ADDR", default_value_t = Ipv4Addr::LOCALHOST.into())]
     pub(super) listen: IpAddr,
     /// Let in this host or network; may be repeated
-    #[arg(long, value_name = "ADDR|CIDR", value_parser = parse::network, value_delimiter = ',')]
-    pub(super) allow: Vec<IpNet>,
+    #[arg(long, value_name = "HOST|CIDR", value_parser = parse::allowed, value_delimiter = ',')]
+    pub(super) allow: Vec<parse::Allowed>,
     #[command(flatten)]
     pub(super) fabric: ProviderArgs,
     #[command(flatten)]

@@ -76,7 +76,8 @@ async fn listen(args: &Listen) -> Result<()> {
         udp_port.unwrap_or_default(),
     ))
     .await?;
-    match responder::serve(listener, args.allow.clone()).await? {}
+    let allowed = args.allow.iter().flat_map(|allowed| &allowed.networks);
+    match responder::serve(listener, allowed.copied().collect()).await? {}
 }
 
 async fn connect(args: &Connect) -> Result<()> {

@@ -74,7 +74,7 @@ fn state_advice(error: &StateError) -> Option<&'static str> {
 fn advice(error: &StartError) -> Option<&'static str> {
     Some(match (error, error.kind()) {
         (StartError::ClientRecords(cause), _) => state_advice(cause.get_ref()?.downcast_ref()?)?,
-        (StartError::NobodyAllowed { .. }, _) => "name the clients with --allow ADDR|CIDR",
+        (StartError::NobodyAllowed { .. }, _) => "name the clients with --allow HOST|CIDR",
         (StartError::VerbsAllowsNobody, _) => {
             "give --listen the device's address, and name the clients with --allow"
         }

@@ -30,8 +30,8 @@ pub(crate) struct Args {
     #[arg(long)]
     pub(super) crossmnt: bool,
     /// Let in this host or network, and trust every user there; may be repeated
-    #[arg(long, value_name = "ADDR|CIDR", value_parser = parse::network, value_delimiter = ',')]
-    pub(super) allow: Vec<IpNet>,
+    #[arg(long, value_name = "HOST|CIDR", value_parser = parse::allowed, value_delimiter = ',')]
+    pub(super) allow: Vec<parse::Allowed>,
     /// Keep the key and the index of file handles here
     #[arg(long, value_name = "DIR")]
     pub(super) state_dir: Option<PathBuf>,
@@ -68,7 +68,7 @@ pub(crate) struct Args {
     /// Listen on this address; any but loopback needs --allow or --exports [default: 127.0.0.1 and ::1]
     #[arg(help_heading = CONNECTION, long, value_name = "ADDR")]
     listen: Vec<IpAddr>,
-    /// TCP port of NFS and MOUNT; 0 takes any free one
+    /// Port of NFS, MOUNT and the lock service; 0 takes any free one
     #[arg(help_heading = CONNECTION, long, default_value_t = TCP_PORT)]
     port: u16,
     /// RDMA service port, which for iWARP is a TCP port; 0 takes any free one
@@ -83,7 +83,7 @@ pub(crate) struct Args {
     /// The server's Omni-Path LID; 0xc000 or more at either end selects 16B packets [default: 1]
     #[arg(help_heading = CONNECTION, long)]
     pub(super) lid: Option<Lid>,
-    /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that are available, except opa]
+    /// Serve NFS over exactly these; MOUNT and locks are always on TCP and UDP [default: all that are available, except opa]
     #[arg(help_heading = CONNECTION, long, value_name = "T,...", value_delimiter = ',')]
     transport: Vec<ServedTransport>,
     /// Register with rpcbind or answer on port 111, or fail [default: tried with --exports on port 2049]
@@ -114,7 +114,7 @@ impl Args {
             .rdma_port(self.rdma_port)
             .udp_port(self.udp_port);
         builder = self.listen.iter().copied().fold(builder, Builder::listen);
-        builder = self.allow.iter().copied().fold(builder, Builder::allow);
+        builder = self.allowed_networks().fold(builder, Builder::allow);
         if let Some(port) = self.opa_port {
             builder = builder.opa_port(port);
         }
@@ -140,6 +140,13 @@ impl Args {
             }));
         }
         builder
+    }
+
+    pub(super) fn allowed_networks(&self) -> impl Iterator<Item = IpNet> {
+        self.allow
+            .iter()
+            .flat_map(|allowed| &allowed.networks)
+            .copied()
     }
 
     pub(super) fn squash(&self) -> Squash {

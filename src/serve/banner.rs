@@ -9,6 +9,7 @@ use flitfs_server::{Announcement, Exports, IpNet, Lid, OpaConfig, Provider, Serv
 
 use super::advice;
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
+use crate::parse::Allowed;
 use crate::shell::{self, Version};
 
 pub(super) struct Banner<'a> {
@@ -54,7 +55,8 @@ impl Display for Banner<'_> {
             writeln!(f, "Note: {}.", advice::describe(error))?;
         }
 
-        let host = Host::new(self.server.addresses(), &self.args.allow);
+        let allowed = Vec::from_iter(self.args.allowed_networks());
+        let host = Host::new(self.server.addresses(), &allowed);
         writeln!(f, "\nTo use it:")?;
         let ports = self.server.ports();
         let command = self.list_command(&host);
@@ -77,28 +79,35 @@ impl Banner<'_> {
         } else {
             "read-only"
         };
-        writeln!(f, "Serving {dir:?} as /, {mode}, over NFSv4.2, 4.1 and 3")?;
+        writeln!(
+            f,
+            "Serving {dir:?} as /, {mode}, over NFSv4.2, 4.1, 4.0 and 3"
+        )?;
         self.write_listeners(f)?;
         writeln!(f, "  clients:  {}", self.clients())?;
         writeln!(f, "  users:    {}", self.users())?;
         writeln!(f, "  writers:  {}", self.writers(acts_as_caller))?;
-        if !self.reachable_networks().is_empty() {
+        let (reachable, unreachable) = self.allowed_by_reach();
+        if !reachable.is_empty() {
             writeln!(f, "{AUTH_SYS_WARNING}")?;
         }
-        let allowed = self.args.allow.iter();
-        let unreachable = allowed.filter(|it| !self.server.is_reachable_from(it));
-        write_unreachable(f, &Vec::from_iter(unreachable))
+        write_unreachable(f, &unreachable)
     }
 
-    /// The networks of `--allow` whose hosts can connect to an address that the server listens on.
-    fn reachable_networks(&self) -> Vec<&IpNet> {
+    /// The values of `--allow` whose hosts can connect to an address that the server listens on,
+    /// and the others.
+    fn allowed_by_reach(&self) -> (Vec<&Allowed>, Vec<&Allowed>) {
+        let is_reachable = |network| self.server.is_reachable_from(network);
         let allowed = self.args.allow.iter();
-        Vec::from_iter(allowed.filter(|it| self.server.is_reachable_from(it)))
+        allowed.partition(|allowed| allowed.networks.iter().any(is_reachable))
     }
 
     fn write_exports(&self, f: &mut Formatter, file: &Path, exports: &Exports) -> fmt::Result {
         let count = super::exports::count(exports);
-        writeln!(f, "Serving {count} from {file:?}, over NFSv4.2, 4.1 and 3")?;
+        writeln!(
+            f,
+            "Serving {count} from {file:?}, over NFSv4.2, 4.1, 4.0 and 3"
+        )?;
         self.write_listeners(f)?;
         for line in exports.to_string().lines() {
             writeln!(f, "  export:   {line}")?;
@@ -182,17 +191,31 @@ impl Banner<'_> {
             )?;
         }
         if let Some((netid, port)) = rdma.or(tcp) {
+            let why_no_locks = self.why_no_locks();
             let version = Version::V3 {
                 mount_port: ports.tcp,
+                has_locks: why_no_locks.is_none(),
             };
-            writeln!(
-                f,
-                "Or with NFSv3, whose locks protect nothing between machines:"
-            )?;
+            match why_no_locks {
+                None => writeln!(f, "Or with NFSv3:")?,
+                Some(why) => writeln!(
+                    f,
+                    "Or with NFSv3, whose locks then protect nothing between machines, as {why}:"
+                )?,
+            }
             let export = self.first_export();
             writeln!(f, "  {}", host.mount_command(export, netid, port, version))?;
         }
         Ok(())
+    }
+
+    /// Why NFSv3 clients cannot find the lock service, for which they always ask rpcbind.
+    fn why_no_locks(&self) -> Option<&'static str> {
+        match self.announcement.map(Announcement::other_lock_port) {
+            None => Some("clients find the lock service only through rpcbind (see --rpcbind)"),
+            Some(Some(_)) => Some("rpcbind sends clients to another lock service (see above)"),
+            Some(None) => None,
+        }
     }
 
     fn ports(&self) -> String {
@@ -200,7 +223,7 @@ impl Banner<'_> {
         let only = if self.args.serves_tcp() {
             ""
         } else {
-            " (MOUNT only)"
+            " (MOUNT and locks only)"
         };
         let tcp = format!("TCP port {}{only}", ports.tcp);
         let rdma = ports.rdma.into_iter().flat_map(|port| {
@@ -223,7 +246,7 @@ impl Banner<'_> {
             0 => "root on this machine".to_owned(),
             uid => format!("root and user {uid} on this machine"),
         };
-        let networks = self.reachable_networks();
+        let (networks, _) = self.allowed_by_reach();
         if !networks.is_empty() {
             clients += &format!(", and everyone on {}", list(&networks));
         }
@@ -376,7 +399,10 @@ mod tests {
                 Path::new("/"),
                 "rdma",
                 20049,
-                Version::V3 { mount_port: 2049 }
+                Version::V3 {
+                    mount_port: 2049,
+                    has_locks: false
+                }
             ),
             "sudo mount -t nfs -o vers=3,proto=rdma6,port=20049,mountproto=tcp6,mountport=2049,\
              nolock '[2001:db8::1]:/' /mnt"

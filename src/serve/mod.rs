@@ -207,7 +207,9 @@ fn announce(server: &Server, args: &Args) -> Result<Option<Announcement>> {
     };
     let error = format!("{:#}{advice}", anyhow!(error));
     anyhow::ensure!(!args.rpcbind, error);
-    print_to_stderr(&format!("NFSv3 clients must name the ports, as {error}.\n"));
+    print_to_stderr(&format!(
+        "NFSv3 clients must name the ports and cannot lock files, as {error}.\n"
+    ));
     Ok(None)
 }
 

@@ -36,6 +36,7 @@ fn the_banner_says_what_is_served_and_how_to_reach_it() {
     for expected in [
         r#"the\u{1b}export" as /, read-only"#,
         "add --rw",
+        "clients find the lock service only through rpcbind (see --rpcbind)",
         &format!("iWARP port {rdma}, RoCE port {rdma} (UDP {udp}), TCP port {tcp}"),
         &format!("flitfs ls nfs://127.0.0.1:{tcp}/ --rdma-port {rdma} --udp-port {udp}\n"),
         &format!("proto=tcp,port={tcp},mountproto=tcp,mountport={tcp},nolock 127.0.0.1:/ /mnt\n"),
@@ -81,6 +82,15 @@ fn allowing_hosts_comes_with_a_warning() {
     let banner = home.read("log");
     assert!(banner.contains("everyone on 127.0.0.0/24"), "{banner}");
     assert!(banner.contains("can claim any user ID"), "{banner}");
+    assert!(!banner.contains("cannot connect"), "{banner}");
+}
+
+#[test]
+fn a_host_can_be_allowed_by_name() {
+    let home = Home::new();
+    let _server = home.serve(&["--allow", "localhost"]).unwrap();
+    let banner = home.read("log");
+    assert!(banner.contains("everyone on localhost\n"), "{banner}");
     assert!(!banner.contains("cannot connect"), "{banner}");
 }
 
@@ -176,7 +186,10 @@ fn a_server_that_cannot_start_says_why_and_gives_advice() {
     for (options, advice) in [
         (&["--port", &port][..], "choose another with --port"),
         (&["--listen", "0.0.0.0"], "with --allow"),
-        (&["--allow", "example"], "expected an IP address"),
+        (
+            &["--allow", "192.0.2"],
+            "expected a host name, an IP address",
+        ),
         (&["--squash-to", "1000"], "such as 1000:1000"),
         (&["--all-squash", "--no-root-squash"], "cannot be used with"),
     ] {
