@@ -63,6 +63,12 @@ pub(crate) trait ClientProtocol: Send + Sync {
         file: Handle,
     ) -> BoxFuture<'a, ()>;
 
+    /// Whether the client says when it has finished reclaiming. If it does not, it counts as
+    /// finished when its time to reclaim is over.
+    fn sends_reclaim_complete(&self, _: &Client) -> bool {
+        true
+    }
+
     /// The peer's address on each of the client's open connections.
     fn addresses(&self, client: &Client) -> Vec<IpAddr>;
 

@@ -56,7 +56,10 @@ impl State {
         // A change that the watch reports from here on will find the delegation in the table.
         let mut stateids = self.stateids.write();
         stateids.check_delegable(client, &id, now)?;
-        if is_broken.load(SeqCst) || self.is_stopping.load(SeqCst) {
+        if is_broken.load(SeqCst)
+            || self.is_stopping.load(SeqCst)
+            || self.locks.bars_delegations(&id)
+        {
             return Err(NoDelegation::Contention);
         }
         Ok(stateids.delegate(client, id, delegation))

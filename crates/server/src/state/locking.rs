@@ -122,7 +122,7 @@ impl State {
 
     /// Acquires the locks of `file`, after evicting the courtesy clients that keep `owner` from
     /// having `wanted`. Evicts nobody if a client with a lease is in the way too.
-    async fn acquire_and_evict(
+    pub(super) async fn acquire_and_evict(
         &self,
         file: FileId,
         owner: &LockOwner,

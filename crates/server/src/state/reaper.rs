@@ -155,7 +155,11 @@ impl State {
             sleep(tick(self.lease)).await;
             let now = self.now();
             self.revoke_overdue(now).await;
-            self.recovery.sweep(now).await;
+            let mut unfinished = self.leased_clients();
+            unfinished.retain(|client| {
+                !client.recovery.is_complete() && !client.protocol.sends_reclaim_complete(client)
+            });
+            self.recovery.sweep(now, unfinished).await;
             if round.is_multiple_of(TICKS_PER_REVIEW) {
                 for client in self.leased_clients() {
                     self.recovery.review_record(&client).await;

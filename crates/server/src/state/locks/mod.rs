@@ -51,6 +51,9 @@ struct LockedFile {
     table: Arc<tokio::sync::Mutex<FileLocks>>,
     /// How many callers hold the mutex or wait for it.
     references: usize,
+    /// Whether somebody without an open has asked for an exclusive lock. An open for writing keeps
+    /// the file from being delegated, and this does the same until the file has no locks.
+    bars_delegations: bool,
 }
 
 /// Whom a lock belongs to, such as a process on a client.
@@ -99,6 +102,11 @@ impl LockTable {
         };
         let file_ref = LockedFileRef { locks: self, id };
         FileLocksGuard::new(table.lock_owned().await, file_ref)
+    }
+
+    pub(super) fn bars_delegations(&self, id: &FileId) -> bool {
+        let files = self.files.lock();
+        files.get(id).is_some_and(|file| file.bars_delegations)
     }
 
     fn post(&self, event: LockEvent) {

@@ -136,6 +136,16 @@ impl Recovery {
             .await
     }
 
+    /// Lets a client that will send no RECLAIM_COMPLETE take new state at once, unless it has a
+    /// record from before the restart.
+    pub(crate) async fn complete_unless_awaited(&self, client: &Arc<Client>) {
+        let name = client.name.clone();
+        if !self.is_in_grace() || !self.run(move |records| records.awaits(&name)).await {
+            // This fails only if the client is complete already.
+            _ = self.complete(client).await;
+        }
+    }
+
     /// Makes sure that state which `client` was just granted is covered by its record.
     pub(crate) async fn raise_record(&self, client: &Arc<Client>, level: ReclaimLevel) {
         if client.recovery.must_raise(level) {
@@ -185,11 +195,22 @@ impl Recovery {
         client.recovery.removed.wait().await;
     }
 
-    /// Ends the grace period if it is over.
-    pub(super) async fn sweep(&self, now: Instant) {
-        if self.is_in_grace() {
-            self.run(move |records| records.sweep(now)).await;
+    /// Ends the grace period if it is over. The `unfinished` clients will send no RECLAIM_COMPLETE,
+    /// so each is completed when its time is over, and keeps what it has reclaimed.
+    pub(super) async fn sweep(&self, now: Instant, unfinished: Vec<Arc<Client>>) {
+        if !self.is_in_grace() && unfinished.is_empty() {
+            return;
         }
+        let stateids = self.stateids.clone();
+        let sweep = move |records: &RecoveryRecords| {
+            for client in unfinished {
+                if records.is_out_of_time(&client.name, now) {
+                    _ = records.complete(&client, || held_level(&stateids, &client));
+                }
+            }
+            records.sweep(now);
+        };
+        self.run(sweep).await;
     }
 
     /// Blocks until all records are written, or for `timeout`. Returns whether they are written.

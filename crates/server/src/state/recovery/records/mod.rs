@@ -119,6 +119,25 @@ impl RecoveryRecords {
         summary.blocking != 0 || summary.yielding != 0 || summary.has_late
     }
 
+    /// Whether the client of this name may still reclaim.
+    pub(super) fn awaits(&self, name: &ClientName) -> bool {
+        let table = self.table.lock();
+        [name, &name.without_server()]
+            .into_iter()
+            .any(|name| table.awaited.contains_key(name) || table.unrecorded.contains_key(name))
+    }
+
+    /// Whether a [`Self::sweep`] at `now` would leave the client of this name unable to reclaim.
+    pub(super) fn is_out_of_time(&self, name: &ClientName, now: Instant) -> bool {
+        if !self.awaits(name) {
+            return true;
+        }
+        let table = self.table.lock();
+        let mut delays = self.delays.lock();
+        delays.forget_older(table.grace, now);
+        now >= table.deadline(self.was_reclaimed.load(SeqCst)) && !delays.includes(name)
+    }
+
     /// Fails while requests must wait for a client of at least this level. Otherwise returns
     /// whether courtesy or late clients of such a level have records, which [`Self::enforce_grace`]
     /// must remove.
@@ -244,8 +263,7 @@ impl RecoveryRecords {
         self.publish(&table);
     }
 
-    /// Gives up on the clients whose time to reclaim is over. While reclaims keep coming, the grace
-    /// period can last up to twice as long.
+    /// Gives up on the clients whose time to reclaim is over.
     pub(super) fn sweep(&self, now: Instant) {
         if !self.is_in_grace() {
             return;
@@ -253,9 +271,8 @@ impl RecoveryRecords {
         let table = &mut *self.table.lock();
         let RecordTable { started, grace, .. } = *table;
         let was_reclaimed = self.was_reclaimed.swap(false, SeqCst);
-        let periods = if was_reclaimed { 2 } else { 1 };
         self.delays.lock().forget_older(grace, now);
-        if now < started + grace * periods {
+        if now < table.deadline(was_reclaimed) {
             return;
         }
         let is_over =
@@ -347,6 +364,11 @@ impl RecoveryRecords {
 }
 
 impl RecordTable {
+    /// When the grace period ends. While reclaims keep coming, it can last up to twice as long.
+    fn deadline(&self, was_reclaimed: bool) -> Instant {
+        self.started + self.grace * if was_reclaimed { 2 } else { 1 }
+    }
+
     fn summary(&self) -> GraceSummary {
         let highest = |yields: bool| {
             let records = self.awaited.values();
