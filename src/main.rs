@@ -21,6 +21,7 @@ mod session;
 mod shell;
 mod signals;
 mod stat;
+mod status;
 mod sync;
 mod transfer;
 
@@ -51,6 +52,8 @@ struct Cli {
 enum Command {
     /// Serve a directory, or those of an exports file
     Serve(serve::Args),
+    /// Show the exports, clients and locks of the server on this machine
+    Status(status::Args),
     /// List a directory
     Ls(WithServer<ls::Args>),
     /// Show a file's attributes
@@ -85,6 +88,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     signals::survive_file_size_limit()?;
     match command {
         Command::Serve(args) => serve::run(args),
+        Command::Status(args) => status::run(args),
         Command::Ls(command) => command.run(),
         Command::Stat(command) => command.run(),
         Command::Df(command) => command.run(),

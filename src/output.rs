@@ -28,6 +28,12 @@ pub(crate) async fn write(data: impl AsRef<[u8]> + Send + 'static) -> anyhow::Re
     }
 }
 
+/// Like [`write`], for a command that has no runtime.
+pub(crate) fn print(text: String) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    runtime.block_on(write(text))
+}
+
 /// One line of `key=value` pairs, or a JSON object. The values are JSON already.
 pub(crate) fn record(fields: &[(&str, String)], json: bool) -> String {
     let show = |(key, value): &(&str, String)| {

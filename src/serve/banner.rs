@@ -3,29 +3,25 @@
 use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use flitfs_server::{Announcement, Exports, IpNet, Lid, OpaConfig, Provider, Server, Squash, User};
 
 use super::advice;
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
+use super::served::Source;
 use crate::parse::Allowed;
 use crate::shell::{self, Version};
 
 pub(super) struct Banner<'a> {
-    pub(super) served: &'a Served,
+    pub(super) source: &'a Source,
     pub(super) args: &'a Args,
     pub(super) server: &'a Server,
     pub(super) announcement: Option<&'a Announcement>,
     pub(super) metrics: Option<SocketAddr>,
 }
 
-pub(super) enum Served {
-    Directory { dir: PathBuf, acts_as_caller: bool },
-    Exports { file: PathBuf, exports: Exports },
-}
-
-impl Served {
+impl Source {
     fn why_rdma_is_refused(&self) -> &'static str {
         match self {
             Self::Directory { .. } => {
@@ -41,15 +37,15 @@ impl Served {
 
 impl Display for Banner<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        match self.served {
-            Served::Directory {
+        match self.source {
+            Source::Directory {
                 dir,
                 acts_as_caller,
             } => self.write_directory(f, dir, *acts_as_caller)?,
-            Served::Exports { file, exports } => self.write_exports(f, file, exports)?,
+            Source::Exports { file, exports } => self.write_exports(f, file, exports)?,
         }
         if self.refuses_rdma() && self.server.ports().rdma.is_some() {
-            writeln!(f, "{}", self.served.why_rdma_is_refused())?;
+            writeln!(f, "{}", self.source.why_rdma_is_refused())?;
         }
         for error in self.server.skipped() {
             writeln!(f, "Note: {}.", advice::describe(error))?;
@@ -147,9 +143,9 @@ impl Banner<'_> {
     }
 
     fn is_secure(&self) -> bool {
-        match self.served {
-            Served::Directory { .. } => self.args.secure,
-            Served::Exports { exports, .. } => exports.has_secure(),
+        match self.source {
+            Source::Directory { .. } => self.args.secure,
+            Source::Exports { exports, .. } => exports.has_secure(),
         }
     }
 
@@ -160,9 +156,9 @@ impl Banner<'_> {
 
     /// A path that an NFSv3 client can mount. An NFSv4 client can always mount `/`.
     fn first_export(&self) -> &Path {
-        match self.served {
-            Served::Directory { .. } => None,
-            Served::Exports { exports, .. } => exports.paths().next(),
+        match self.source {
+            Source::Directory { .. } => None,
+            Source::Exports { exports, .. } => exports.paths().next(),
         }
         .unwrap_or(Path::new("/"))
     }

@@ -16,7 +16,7 @@ pub(super) fn check(file: &Path) -> Result<()> {
         report(&format_args!("warning: {warning}"));
     }
     exports.errors().iter().for_each(report);
-    print(exports.to_string())?;
+    output::print(exports.to_string())?;
     if !exports.errors().is_empty() {
         return Err(Reported.into());
     }
@@ -25,12 +25,7 @@ pub(super) fn check(file: &Path) -> Result<()> {
 
 pub(super) fn print_systemd_order(file: &Path) -> Result<()> {
     let paths = Exports::read_paths(file);
-    print(super::systemd::order_after_mounts(&paths))
-}
-
-fn print(text: String) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
-    runtime.block_on(output::write(text))
+    output::print(super::systemd::order_after_mounts(&paths))
 }
 
 /// Reads the file again and applies it. The server itself logs the exports that it leaves out.

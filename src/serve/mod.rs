@@ -6,7 +6,9 @@ mod banner;
 mod exports;
 mod monitor;
 mod ready_file;
+mod served;
 mod shutdown;
+mod status;
 mod systemd;
 
 use std::convert::Infallible;
@@ -23,9 +25,10 @@ use sd_notify::NotifyState;
 
 use self::advice::{explain, explain_state};
 pub(crate) use self::args::Args;
-use self::banner::{Banner, Served};
+use self::banner::Banner;
 use self::monitor::Monitor;
 use self::ready_file::ReadyFile;
+use self::served::{Served, Source};
 use self::shutdown::{ServerSlot, Shutdown, run_detached};
 use crate::signals::Signals;
 
@@ -71,7 +74,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let announcement = announce(&server, &args)?;
     print_to_stderr(
         &Banner {
-            served: &served,
+            source: &served.source,
             args: &args,
             server: &server,
             announcement: announcement.as_ref(),
@@ -79,22 +82,31 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         .to_string(),
     );
+    let status_socket = status::bind(served.state_dir.as_deref());
     let ready = ready_file
         .map(|file| file.publish(server.ports(), metrics.map(|addr| addr.port())))
         .transpose()?;
     notify(NotifyState::Ready);
     let stalls = server.stalls();
+    let status = status::Responder {
+        admin: server.admin(),
+        served: &served,
+        announcement: announcement.as_ref(),
+    };
     let server = Arc::new(Mutex::new(Some(server)));
-    if let Some((signals, file)) = reload_signals.zip(args.exports.as_deref()) {
-        runtime.block_on(async {
-            tokio::select! {
-                () = shutdown.signalled() => {}
-                never = reload_at_each(signals, file, &server) => match never {},
-            }
-        });
-    } else {
-        runtime.block_on(shutdown.signalled());
-    }
+    let reloading = async {
+        match reload_signals.zip(args.exports.as_deref()) {
+            Some((signals, file)) => reload_at_each(signals, file, &server).await,
+            None => std::future::pending().await,
+        }
+    };
+    runtime.block_on(async {
+        tokio::select! {
+            () = shutdown.signalled() => {}
+            never = reloading => match never {},
+            never = status.run(status_socket) => match never {},
+        }
+    });
     notify(NotifyState::Stopping);
     drop((ready, announcement, monitor));
     runtime.block_on(shutdown.finish(server, &stalls))
@@ -133,6 +145,7 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
         .map_err(explain_state)
         .with_context(cannot_serve)?;
     report_key(state.path(), state.key_is_new());
+    let first_state_dir = state.path().map(Path::canonicalize).transpose()?;
     let records = state
         .client_records()
         .map_err(explain_state)
@@ -160,9 +173,12 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
     let server = builder
         .acts_as_caller(acts_as_caller)
         .start_directory(&dir, fs, reopen);
-    let served = Served::Directory {
-        dir,
-        acts_as_caller,
+    let served = Served {
+        source: Source::Directory {
+            dir,
+            acts_as_caller,
+        },
+        state_dir: first_state_dir,
     };
     Ok((capture, server.map_err(explain)?, served))
 }
@@ -185,11 +201,13 @@ fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started>
     let exports = Exports::read(file)?;
     let state = SharedState::open(args.state_dir.as_deref()).map_err(explain_state)?;
     report_key(Some(state.path()), state.key_is_new());
+    let state_dir = Some(state.path().canonicalize()?);
     let capture = args.capture.start(args.serves_opa())?;
     let server = builder.start_exports(&exports, state).map_err(explain)?;
     let file = file.to_owned();
     let exports = exports::served(&server);
-    Ok((capture, server, Served::Exports { file, exports }))
+    let source = Source::Exports { file, exports };
+    Ok((capture, server, Served { source, state_dir }))
 }
 
 fn announce(server: &Server, args: &Args) -> Result<Option<Announcement>> {

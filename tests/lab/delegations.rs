@@ -1,6 +1,6 @@
 //! Linux gets read delegations, and gives them back when the server calls it over the backchannel.
 
-use crate::harness::{Lab, Link, Server, User, host_script};
+use crate::harness::{Checked, Lab, Link, Server, User, host_script};
 
 lab_tests! {
     fn recalls_reach_linux_over_roce() { recalls_reach_linux(Link::ROCE, "infiniband") }
@@ -27,6 +27,14 @@ fn recalls_reach_linux(link: Link, layer: &str) {
     let mount = server.mount_with("");
     mount.run(User::Ordinary, &format!("cat {files}"));
     locally(&format!("for file in {files}; do is_delegated $file; done"));
+    let status = lab
+        .flitfs("")
+        .args(["status", "--state-dir", "state"])
+        .succeeds();
+    for file in FILES {
+        let expected = format!("  delegation: /{file} (read)\n");
+        assert!(status.contains(&expected), "{status}");
+    }
 
     // The writer waits for the delegation to come back; the others do not.
     locally(

@@ -6,7 +6,8 @@ use std::thread;
 use flitfs_test_support::KillOnDrop;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{Lab, Link, host_script, in_namespaces};
+use crate::harness::Step::Client;
+use crate::harness::{Case, Lab, Link, host_script, in_namespaces};
 
 lab_tests! {
     fn one_exports_file_gives_the_same_results_as_with_nfsd() {
@@ -69,6 +70,19 @@ lab_tests! {
         assert_eq!(lab.run(writes), "Read-only file system\nNo such file or directory\n");
         server.reload("/srv/all *(rw,insecure)\n/srv/rw *(rw,insecure)\n");
         assert_eq!(lab.run(&format!("{writes}; umount --lazy /v3 /v4")), "");
+    }
+
+    fn showmount_and_rpcinfo_print_what_they_do_with_nfsd() {
+        let printed = Case {
+            exports: "/srv/shown *(rw,no_subtree_check)",
+            prepare: "mkdir -p /srv/shown/dir",
+            steps: &[Client(script!("showmount"))],
+            ..Case::default()
+        }
+        .matches_nfsd();
+        for expected in ["10.77.0.2:/srv/shown/dir", "100005 1 udp", "version 2 ready"] {
+            assert!(printed.contains(expected), "no {expected:?} in\n{printed}");
+        }
     }
 
     fn the_server_follows_mounts_as_they_come_and_go() {

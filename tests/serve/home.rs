@@ -10,7 +10,7 @@ use std::thread;
 
 use flitfs_rpc::Transport;
 use flitfs_rpc::client::Config;
-use flitfs_test_support::{KillOnDrop, eventually, flitfs, flitfs_path, wrapped};
+use flitfs_test_support::{Checked, KillOnDrop, eventually, flitfs, flitfs_path, wrapped};
 use rustix::process::{Pid, Signal, getegid, geteuid, kill_process};
 use tempfile::TempDir;
 
@@ -132,6 +132,23 @@ impl Home {
             _ => self.port("tcp_port"),
         };
         ((Ipv4Addr::LOCALHOST, port).into(), config)
+    }
+
+    /// `flitfs status` for this home's server.
+    pub(crate) fn status(&self) -> Command {
+        let mut command = flitfs!();
+        command
+            .args(["status", "--state-dir"])
+            .arg(self.path("state"));
+        command
+    }
+
+    /// What `flitfs status --json` says of this home's server.
+    pub(crate) fn status_json(&self) -> serde_json::Value {
+        let all: serde_json::Value =
+            serde_json::from_str(&self.status().arg("--json").succeeds()).unwrap();
+        assert_eq!(all["servers"].as_array().unwrap().len(), 1);
+        all["servers"][0].clone()
     }
 
     /// The whole response of the `--metrics` port to a GET of `path`.

@@ -13,3 +13,4 @@ mod scale;
 mod secure;
 mod startup;
 mod state;
+mod status;

@@ -87,6 +87,11 @@ impl NfsService {
         self.access_control.table()
     }
 
+    /// The peers of the open connections that have carried NFSv3.
+    pub(crate) fn v3_peers(&self) -> Vec<Peer> {
+        self.access_control.v3_peers()
+    }
+
     /// Puts a new table of exports in force, also for connections that are already open.
     pub(crate) fn replace(&self, table: ExportTable) {
         self.groups.iter().for_each(ManagedGroups::forget);
@@ -135,7 +140,10 @@ impl NfsService {
         match protocol {
             Protocol::Mount => Box::pin(self.mounts.call(&request, call, results)).await,
             Protocol::V4 => self.v4.call(&request, call, results).await,
-            Protocol::V3 => self.v3.call(&request, connection.id, call, results).await,
+            Protocol::V3 => {
+                connection.peer_access.note_v3_call();
+                self.v3.call(&request, connection.id, call, results).await
+            }
         }
     }
 

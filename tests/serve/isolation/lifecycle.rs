@@ -3,9 +3,10 @@
 use std::fs;
 use std::net::TcpStream;
 
+use flitfs_client::{LockKind, Version};
 use flitfs_nfs::v3::Status;
 use flitfs_rpc::Transport;
-use flitfs_test_support::until;
+use flitfs_test_support::{Checked, until};
 use rustix::process::Signal;
 
 use super::disk::{Disk, Stall};
@@ -33,6 +34,27 @@ tests_with_disks! {
         fixture.disk.resume();
         until(async || client.read(file).await != Err(Status::JUKEBOX)).await;
         client.read(file).await.unwrap();
+    }
+
+    async fn the_status_shows_a_hung_export_and_what_is_held_there_and_elsewhere() {
+        let fixture = Fixture::new(Stall::Hung);
+        let tcp = flitfs_client::Transport::Tcp;
+        let client = fixture.library_client(tcp, Version::V4_2, "stalled/file").await;
+        let hung = client.open(fixture.path("stalled/file")).await.unwrap();
+        let healthy = fixture.open(tcp).await;
+        for file in [&hung, &healthy] {
+            file.lock(.., LockKind::Shared).await.unwrap();
+        }
+        fixture.disk.stall();
+        let status = fixture.home.status().succeeds();
+        for expected in [
+            format!("lock:       {} (read, ", fixture.path("healthy/file").display()),
+            format!("stalled file in {} (read, ", fixture.path("stalled").display()),
+        ] {
+            assert!(status.contains(&expected), "no {expected:?} in {status}");
+        }
+        let stalled = format!("stalled:  {:?}", fixture.path("stalled"));
+        until(async || fixture.home.status().succeeds().contains(&stalled)).await;
     }
 
     async fn a_hung_export_can_be_withdrawn_and_new_mounts_are_followed_meanwhile() {

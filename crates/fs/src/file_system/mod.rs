@@ -165,7 +165,7 @@ pub trait FileSystem: Send + Sync + 'static {
     }
 
     /// The paths from the top directory that are known to lead to `node`. Only the rules of an
-    /// exports file need them.
+    /// exports file and the server's status need them.
     fn paths(
         &self,
         _: &Context,

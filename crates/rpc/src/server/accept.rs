@@ -219,7 +219,7 @@ impl<S: Service> Acceptor<S> {
         mut permit: ConnectionPermit,
     ) {
         debug!("{} connected over {}", peer.addr, peer.transport);
-        let (reverse_calls, backchannel) = ReverseCalls::new(&responder);
+        let (reverse_calls, backchannel) = ReverseCalls::new(&responder, peer.transport);
         let dispatcher = Dispatcher {
             service: &*self.service,
             session,

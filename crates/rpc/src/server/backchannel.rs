@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::reply::Reply;
 use crate::transport::{CallOutcome, Responder};
-use crate::{CallHeader, Credential, Error, Procedure};
+use crate::{CallHeader, Credential, Error, Procedure, Transport};
 
 /// The reverse direction of one connection. Two are equal if their connection is the same.
 ///
@@ -21,6 +21,7 @@ pub struct Backchannel(Arc<CallbackQueue>);
 #[derive(Debug)]
 struct CallbackQueue {
     requests: mpsc::Sender<Callback>,
+    transport: Transport,
     message_bytes_max: usize,
     free_slots: AtomicUsize,
 }
@@ -31,6 +32,7 @@ impl Backchannel {
     pub fn disconnected() -> Self {
         Self(Arc::new(CallbackQueue {
             requests: mpsc::channel(1).0,
+            transport: Transport::Udp,
             message_bytes_max: 0,
             free_slots: usize::MAX.into(),
         }))
@@ -77,6 +79,11 @@ impl Backchannel {
                 .map_err(|_| Error::Disconnected)?;
             reply.await.map_err(|_| Error::Disconnected)?
         }
+    }
+
+    /// What carries the connection.
+    pub fn transport(&self) -> Transport {
+        self.0.transport
     }
 
     /// The longest call, with its RPC header.
@@ -129,10 +136,11 @@ pub(super) struct ReverseCalls {
 }
 
 impl ReverseCalls {
-    pub(super) fn new(responder: &impl Responder) -> (Self, Backchannel) {
+    pub(super) fn new(responder: &impl Responder, transport: Transport) -> (Self, Backchannel) {
         let (sender, requests) = mpsc::channel(REQUESTS_QUEUED_MAX);
         let queue = CallbackQueue {
             requests: sender,
+            transport,
             message_bytes_max: responder.reverse_bytes_max(),
             free_slots: usize::MAX.into(),
         };

@@ -14,6 +14,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -50,6 +51,8 @@ struct CurrentTable {
 /// One connection's peer, and its cached admission.
 pub(crate) struct PeerAccess {
     pub(crate) peer: Peer,
+    /// Whether the peer has made an NFSv3 call on this connection.
+    speaks_v3: AtomicBool,
     port: Port,
     cached: Mutex<Option<CachedAdmission>>,
     /// Held while the peer is evaluated, so that its concurrent calls share one lookup.
@@ -101,6 +104,7 @@ impl AccessControl {
     pub(super) fn register(&self, peer: Peer) -> Arc<PeerAccess> {
         let peer_access = Arc::new(PeerAccess {
             peer,
+            speaks_v3: false.into(),
             port: port_of(&peer, self.trusts_rdma),
             cached: Mutex::default(),
             evaluating: tokio::sync::Mutex::default(),
@@ -149,6 +153,15 @@ impl AccessControl {
             admission = self.evaluate(peer_access).await;
         }
         admission
+    }
+
+    /// The peers of the open connections that have carried NFSv3.
+    pub(crate) fn v3_peers(&self) -> Vec<Peer> {
+        let current = self.current.lock();
+        let open = current.peers.iter().filter_map(Weak::upgrade);
+        open.filter(|it| it.speaks_v3.load(Relaxed))
+            .map(|it| it.peer)
+            .collect()
     }
 
     /// The table that is in force.
@@ -241,6 +254,10 @@ impl AccessControl {
 }
 
 impl PeerAccess {
+    pub(crate) fn note_v3_call(&self) {
+        self.speaks_v3.store(true, Relaxed);
+    }
+
     /// The cached admission, unless there is none or it has expired.
     pub(crate) fn admission(&self) -> Option<Arc<Admission>> {
         let cached = self.cached.lock();

@@ -189,15 +189,19 @@ fn port_of(peer: &Peer, trusts_rdma: bool) -> Port {
 
 /// Checks that the peer is on this machine, and is root or the serving user. This may block.
 fn check_local_user(peer: &Peer) -> Result<(), DenialReason> {
-    let serving = User::current().uid;
     if !socket_owner::is_local(peer.addr) {
         return Err(DenialReason::Unlisted);
     }
     let owners = socket_owner::find(peer.origin).ok_or(DenialReason::UnknownUser)?;
-    match owners.into_iter().find(|&uid| uid != 0 && uid != serving) {
+    match owners.into_iter().find(|&uid| !is_own_user(uid)) {
         Some(uid) => Err(DenialReason::LocalUser(uid)),
         None => Ok(()),
     }
+}
+
+/// Whether `uid`, as the kernel has reported it, is certain to be root or the serving user.
+pub(crate) fn is_own_user(uid: u32) -> bool {
+    (uid == 0 || uid == User::current().uid) && socket_owner::overflow_uid() != Some(uid)
 }
 
 const UNPRIVILEGED_PORT_MIN: u16 = 1024;

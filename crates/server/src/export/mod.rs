@@ -30,6 +30,7 @@ mod instance;
 mod mount_path;
 mod object;
 mod open;
+mod path_of;
 mod permission;
 mod pseudo;
 mod subtree;

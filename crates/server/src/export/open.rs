@@ -9,7 +9,7 @@ pub(crate) struct OpenFile {
     pub(crate) id: FileId,
     access: Access,
     /// The back end's open file, or `None` if the back end keeps no open files.
-    held: Option<Box<dyn flitfs_fs::OpenFile<Node>>>,
+    pub(super) held: Option<Box<dyn flitfs_fs::OpenFile<Node>>>,
 }
 
 /// Holds the clients' locks on one file in the back end, so that local processes see them. Dropping

@@ -19,9 +19,11 @@ pub(crate) struct ExportTable {
     pub(crate) exports: Vec<ServedExport>,
     /// The directories that were meant to be exports, but are left out for some or all clients.
     pub(crate) exclusions: Vec<Exclusion>,
+    /// The errors of the exports file that concern none of those.
+    pub(crate) errors: Vec<String>,
     /// The paths that `mountpoint` options name. Each had a mount when the table was planned.
     pub(crate) mount_points: HashSet<PathBuf>,
-    /// Whether a host without any export may run `showmount -e`.
+    /// Whether a host without any export may run `showmount`.
     pub(crate) lists_exports_to_all: bool,
     pub(crate) advice: &'static Advice,
     pub(super) tree: ExportTree,
@@ -113,6 +115,7 @@ impl ExportTable {
             inner_exports: vec![InnerExports::default(); exports.len()],
             exports,
             exclusions: Vec::new(),
+            errors: Vec::new(),
             mount_points: HashSet::new(),
             lists_exports_to_all: false,
             advice,

@@ -14,6 +14,7 @@ mod paths;
 mod plan;
 mod reader;
 
+use std::collections::HashSet;
 use std::fmt::{self, Display, Formatter};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use self::paths::EntryPath;
 pub(crate) use self::paths::find_directory;
 pub(crate) use self::reader::ParsedFiles;
 use self::reader::ReadReason;
-use crate::policy::{Exclusion, Resolver, Rule, Squash, SystemResolver};
+use crate::policy::{Exclusion, Resolver, Rule, SystemResolver};
 
 /// A parsed exports file, for [`Builder::start_exports`](crate::Builder::start_exports), and which
 /// parts of it could be served when it was last checked.
@@ -99,6 +100,13 @@ impl Exports {
         self.exclusions.iter().map(|exclusion| &*exclusion.path)
     }
 
+    /// The errors that are not the cause of a directory's being [left out](Self::left_out).
+    pub(crate) fn other_errors(&self) -> Vec<String> {
+        let causes: HashSet<_> = self.exclusions.iter().flat_map(|it| &it.causes).collect();
+        let errors = self.errors.iter().map(Diagnostic::to_string);
+        errors.filter(|error| !causes.contains(error)).collect()
+    }
+
     /// The paths of all entries in `file` and `file.d`, as they are written and with the symlinks
     /// of the root file system resolved.
     ///
@@ -138,33 +146,7 @@ impl Display for Exports {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         for directory in &self.directories {
             for rule in &directory.rules {
-                let options = &rule.options;
-                let user = rule.options.squash_rules.squash_user();
-                let pick = |is_on, on, off| if is_on { on } else { off };
-                write!(
-                    f,
-                    "{:?} {}({},{},{},{}",
-                    directory.paths[0],
-                    rule.name,
-                    pick(options.writable, "rw", "ro"),
-                    pick(options.is_async, "async", "sync"),
-                    pick(options.secure, "secure", "insecure"),
-                    match options.squash_rules.squash() {
-                        Squash::None => "no_root_squash",
-                        Squash::Root => "root_squash",
-                        Squash::All => "all_squash",
-                    },
-                )?;
-                if user != crate::User::NOBODY {
-                    write!(f, ",anonuid={},anongid={}", user.uid, user.gid)?;
-                }
-                f.write_str(pick(options.crosses_mounts, ",crossmnt", ""))?;
-                f.write_str(pick(options.nohide, ",nohide", ""))?;
-                f.write_str(pick(options.checks_subtree, ",subtree_check", ""))?;
-                if let Some(fsid) = options.fsid {
-                    write!(f, ",fsid={fsid}")?;
-                }
-                writeln!(f, ")")?;
+                writeln!(f, "{:?} {rule}", directory.paths[0])?;
             }
         }
         Ok(())

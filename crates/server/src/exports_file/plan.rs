@@ -5,13 +5,14 @@
 //! known which hosts the client means, every client that could include them is left out too, unless
 //! it allows no more than the unknown one.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::entry::{ClientSpec, ExportEntry};
 use super::{
     Diagnostic, ExportedDirectory, Exports, MountSnapshot, MountedPath, OpenResults, ParsedFiles,
+    SourceLine,
 };
 use crate::hang_guard::NO_ANSWER;
 use crate::policy::{Clients, Exclusion, Options, Rule};
@@ -38,6 +39,8 @@ struct DirectoryPlan<'a> {
     outer: Vec<Clients>,
     /// Whether the directory is left out because a file system does not answer.
     is_awaited: bool,
+    /// The lines of those entries and their clients.
+    sources: BTreeSet<&'a SourceLine>,
 }
 
 impl Exports {
@@ -97,7 +100,7 @@ impl Exports {
             exclusions: planner
                 .plans
                 .iter()
-                .filter_map(DirectoryPlan::exclusion)
+                .filter_map(|plan| plan.exclusion(&planner.errors, &planner.warnings))
                 .collect(),
             warnings: planner.warnings,
             errors: planner.errors,
@@ -145,6 +148,7 @@ impl<'a> Planner<'a> {
                 clients: Vec::new(),
                 outer: Vec::new(),
                 is_awaited: false,
+                sources: BTreeSet::new(),
             });
         }
         let plan = &mut self.plans[position];
@@ -155,7 +159,9 @@ impl<'a> Planner<'a> {
         if is_trusted && is_plain && !plan.paths.contains(written) {
             plan.paths.push(written.clone());
         }
+        plan.sources.insert(&entry.source);
         for client in &entry.clients {
+            plan.sources.insert(&client.source);
             let is_whole = client.known_hosts().is_some() && client.options.is_some();
             plan.clients.push((client, is_trusted && is_whole));
         }
@@ -356,7 +362,8 @@ impl<'a> DirectoryPlan<'a> {
         })
     }
 
-    fn exclusion(&self) -> Option<Exclusion> {
+    /// `errors` and `warnings` must be sorted by their lines.
+    fn exclusion(&self, errors: &[Diagnostic], warnings: &[Diagnostic]) -> Option<Exclusion> {
         let mut left_out = self.clients.iter().filter(|(_, is_served)| !is_served);
         if left_out.clone().next().is_none() && self.outer.is_empty() {
             return None;
@@ -370,7 +377,25 @@ impl<'a> DirectoryPlan<'a> {
             clients: own.chain(outer).collect(),
             is_root: left_out.any(|(client, _)| client.is_root),
             is_awaited: self.is_awaited,
+            causes: [errors, warnings]
+                .iter()
+                .flat_map(|all| self.own_among(all))
+                .collect(),
         })
+    }
+
+    /// The text of those of the sorted `diagnostics` that are about this directory's lines.
+    fn own_among(&self, diagnostics: &[Diagnostic]) -> impl Iterator<Item = String> {
+        let about = |&source: &&'a SourceLine| {
+            let first = diagnostics.partition_point(|it| it.source < *source);
+            diagnostics[first..]
+                .iter()
+                .take_while(move |it| it.source == *source)
+        };
+        self.sources
+            .iter()
+            .flat_map(about)
+            .map(Diagnostic::to_string)
     }
 }
 

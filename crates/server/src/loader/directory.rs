@@ -89,7 +89,7 @@ impl DirectoryLoader {
             None => info!("{path:?} is another directory than before, and is served"),
             Some(why) if error != self.error => {
                 error!("cannot serve {path:?} for now: {why}");
-                self.serve_nothing();
+                self.serve_nothing(why);
             }
             Some(_) => {}
         }
@@ -104,7 +104,7 @@ impl DirectoryLoader {
         Ok(())
     }
 
-    fn serve_nothing(&mut self) {
+    fn serve_nothing(&mut self, why: &str) {
         let table = self.installer.table(Vec::new(), Advice::BUILDER);
         let mut table = table.expect("only an export can fail");
         table.exclusions.push(Exclusion {
@@ -112,6 +112,7 @@ impl DirectoryLoader {
             clients: vec![(Clients::Anyone, false)],
             is_root: false,
             is_awaited: false,
+            causes: vec![why.to_owned()],
         });
         self.installer.install(table);
     }

@@ -152,6 +152,7 @@ impl ExportsLoader {
         let served = exports.directories.iter().map(export).collect();
         let mut table = self.installer.table(served, Advice::EXPORTS_FILE)?;
         table.exclusions = exports.exclusions.clone();
+        table.errors = exports.other_errors();
         let mount_points = exports.directories.iter().flat_map(|dir| &dir.mount_points);
         table.mount_points = mount_points.cloned().collect();
         Ok(table)

@@ -12,6 +12,7 @@ mod resolver;
 mod sys;
 mod wildcard;
 
+use std::fmt::{self, Display, Formatter};
 use std::path::PathBuf;
 
 pub use self::advice::Advice;
@@ -32,6 +33,41 @@ pub(crate) struct Rule {
     pub(crate) options: Options,
 }
 
+/// Prints the clients with their effective options, as exports(5) writes them.
+impl Display for Rule {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let options = &self.options;
+        let user = options.squash_rules.squash_user();
+        let pick = |is_on, on, off| if is_on { on } else { off };
+        if self.name.is_empty() {
+            f.write_str(&self.clients.name())?;
+        }
+        write!(
+            f,
+            "{}({},{},{},{}",
+            self.name,
+            pick(options.writable, "rw", "ro"),
+            pick(options.is_async, "async", "sync"),
+            pick(options.secure, "secure", "insecure"),
+            match options.squash_rules.squash() {
+                Squash::None => "no_root_squash",
+                Squash::Root => "root_squash",
+                Squash::All => "all_squash",
+            },
+        )?;
+        if user != User::NOBODY {
+            write!(f, ",anonuid={},anongid={}", user.uid, user.gid)?;
+        }
+        f.write_str(pick(options.crosses_mounts, ",crossmnt", ""))?;
+        f.write_str(pick(options.nohide, ",nohide", ""))?;
+        f.write_str(pick(options.checks_subtree, ",subtree_check", ""))?;
+        if let Some(fsid) = options.fsid {
+            write!(f, ",fsid={fsid}")?;
+        }
+        f.write_str(")")
+    }
+}
+
 /// A directory of an exports file that is left out for some or all of its clients. Those clients
 /// must not reach it through a wider rule or an outer export either.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -45,6 +81,8 @@ pub(crate) struct Exclusion {
     /// Whether the directory's file system has not answered yet. Until it does, an unknown handle
     /// could belong to it, and so must not be called stale.
     pub(crate) is_awaited: bool,
+    /// Why it is left out, as the log says it.
+    pub(crate) causes: Vec<String>,
 }
 
 #[cfg(test)]

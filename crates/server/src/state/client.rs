@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use flitfs_nfs::v3::Handle;
 use flitfs_nfs::v4::Stateid;
+use flitfs_rpc::Transport;
 use flitfs_runtime::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
@@ -72,8 +73,20 @@ pub(crate) trait ClientProtocol: Send + Sync {
     /// The peer's address on each of the client's open connections.
     fn addresses(&self, client: &Client) -> Vec<IpAddr>;
 
+    /// What an administrator is told about the client.
+    fn describe(&self, client: &Client) -> ClientDescription;
+
     /// Forgets a client that has ended.
     fn ended(&self, client: &Client);
+}
+
+pub(crate) struct ClientDescription {
+    /// The client's name for itself.
+    pub(crate) name: Vec<u8>,
+    /// The NFS version, such as `4.2`.
+    pub(crate) version: &'static str,
+    /// The transport of each open connection.
+    pub(crate) transports: Vec<Transport>,
 }
 
 impl Client {
@@ -96,6 +109,15 @@ impl Client {
             refused_since: Mutex::default(),
             has_revoked: false.into(),
         }
+    }
+
+    pub(crate) fn describe(&self) -> ClientDescription {
+        self.protocol.describe(self)
+    }
+
+    /// Waits until the client has ended, and all its state is freed.
+    pub(crate) async fn wait_until_released(&self) {
+        self.released.wait().await;
     }
 
     /// Whether the client's first address, or that of an open connection, is in `hosts`. The
@@ -171,6 +193,10 @@ impl ClientProtocol for Unreachable {
 
     fn addresses(&self, _: &Client) -> Vec<IpAddr> {
         Vec::new()
+    }
+
+    fn describe(&self, _: &Client) -> ClientDescription {
+        unreachable!("no test of the state asks for its status")
     }
 
     fn ended(&self, _: &Client) {}

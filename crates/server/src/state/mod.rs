@@ -9,7 +9,7 @@
 //! | Layer | Modules |
 //! |---|---|
 //! | Work in the background | `reaper` |
-//! | What front ends ask for | `opens`, `locking` |
+//! | What front ends ask for | `opens`, `locking`, `inventory` |
 //! | Taking state back | `task`, `release`, `courtesy`, `delegations`, `shortage` |
 //! | The tables | `locks`, `stateids`, `recovery` |
 //! | One client | `name`, `lease`, `reclaim`, `changes`, `client_locks`, `client` |
@@ -44,6 +44,7 @@ mod clock;
 mod courtesy;
 mod delegations;
 mod error;
+mod inventory;
 mod lease;
 pub(crate) mod limits;
 mod locking;
@@ -72,9 +73,10 @@ use tokio::sync::mpsc;
 use self::client::ClientId;
 #[cfg(test)]
 pub(crate) use self::client::Unreachable;
-pub(crate) use self::client::{Client, ClientProtocol, RunningChange};
+pub(crate) use self::client::{Client, ClientDescription, ClientProtocol, RunningChange};
 use self::clock::Clock;
 pub(crate) use self::error::{Error, Result};
+pub(crate) use self::inventory::StateItem;
 pub(crate) use self::limits::Limit;
 use self::locks::LockTable;
 pub(crate) use self::locks::{LockConflict, LockOwner, LockRequest};
@@ -172,7 +174,7 @@ impl State {
         self.clock.time_at(Instant::now())
     }
 
-    fn leased_clients(&self) -> Vec<Arc<Client>> {
+    pub(crate) fn leased_clients(&self) -> Vec<Arc<Client>> {
         self.leased.read().values().cloned().collect()
     }
 

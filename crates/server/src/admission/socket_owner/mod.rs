@@ -124,7 +124,7 @@ fn canonical(addr: SocketAddr) -> SocketAddr {
 
 /// The ID that the kernel shows for users whom this user namespace does not map. `None` if it maps
 /// every user.
-fn overflow_uid() -> Option<u32> {
+pub(super) fn overflow_uid() -> Option<u32> {
     // Only a kernel without user namespaces has no map.
     let map = fs::read_to_string("/proc/self/uid_map").ok()?;
     let configured = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();

@@ -62,6 +62,13 @@ impl<'a> FileLocksGuard<'a> {
         self.table.held.contains_key(&key(owner))
     }
 
+    /// The locks of all the owners of `client`.
+    pub(in crate::state) fn held_by(&self, client: ClientId) -> impl Iterator<Item = Lock> {
+        let held = self.table.held.values();
+        held.filter(move |held| held.owner.client.id == client)
+            .flat_map(|held| held.ranges.iter())
+    }
+
     /// The clients whose locks keep `owner` from having `wanted`.
     pub(in crate::state) fn blockers(&self, owner: &LockOwner, wanted: Lock) -> Vec<Arc<Client>> {
         self.clients(|held| held.blocks(owner, wanted))

@@ -8,6 +8,7 @@
 //! releases it after unlocking the table.
 
 mod delegations;
+mod inventory;
 mod opens;
 mod shares;
 

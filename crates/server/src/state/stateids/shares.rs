@@ -39,6 +39,11 @@ impl Share {
         }
     }
 
+    /// The access that is denied to all others.
+    pub(crate) fn deny(self) -> Access {
+        Self::plain(self.deny).access()
+    }
+
     pub(crate) fn denies(self) -> bool {
         self.deny != 0
     }

@@ -14,7 +14,7 @@ use parking_lot::RwLock;
 
 use super::clients::ClientTable;
 use super::{BackchannelSlot, Session};
-use crate::state::{Client, ClientProtocol};
+use crate::state::{Client, ClientDescription, ClientProtocol};
 use crate::v4::convert;
 
 /// How [`crate::state`] calls NFSv4 clients back.
@@ -62,6 +62,24 @@ impl ClientProtocol for Callbacks {
     fn addresses(&self, client: &Client) -> Vec<IpAddr> {
         let clients = self.clients.upgrade();
         clients.map_or_else(Vec::new, |clients| clients.read().addresses(client.id))
+    }
+
+    fn describe(&self, client: &Client) -> ClientDescription {
+        let clients = self.clients.upgrade();
+        let sessions = clients.map_or_else(Vec::new, |clients| {
+            clients.read().sessions_of(client.id).to_vec()
+        });
+        let is_v4_2 = sessions
+            .iter()
+            .any(|session| session.limits.minor_version == 2);
+        ClientDescription {
+            name: client.name.owner.to_vec(),
+            version: if is_v4_2 { "4.2" } else { "4.1" },
+            transports: sessions
+                .iter()
+                .flat_map(|session| session.transports())
+                .collect(),
+        }
     }
 
     fn ended(&self, client: &Client) {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use flitfs_nfs::v4::{BackchannelCtl, CallbackSecurity, Channel, Sequence, SessionId, Status};
 use flitfs_rpc::server::Backchannel;
-use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, SysCredential};
+use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, SysCredential, Transport};
 use parking_lot::{Mutex, RwLock};
 
 use self::callback::Callbacks;
@@ -180,6 +180,15 @@ impl Session {
             .iter()
             .filter(|connection| !connection.backchannel.is_closed());
         open.map(|connection| connection.host).collect()
+    }
+
+    /// The transport of each open connection.
+    fn transports(&self) -> Vec<Transport> {
+        let state = self.state.lock();
+        let all = state.connections.iter().map(|it| &it.backchannel);
+        all.filter(|it| !it.is_closed())
+            .map(Backchannel::transport)
+            .collect()
     }
 
     pub(super) fn is_bound_to(&self, backchannel: &Backchannel) -> bool {

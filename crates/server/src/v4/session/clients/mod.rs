@@ -262,7 +262,7 @@ impl ClientTable {
         self.sessions.get(id).cloned().ok_or(Status::BADSESSION)
     }
 
-    fn sessions_of(&self, id: ClientId) -> &[Arc<Session>] {
+    pub(super) fn sessions_of(&self, id: ClientId) -> &[Arc<Session>] {
         self.records.get(&id).map_or(&[], |record| &record.sessions)
     }
 

@@ -1,0 +1,93 @@
+//! The status, for programs to read.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use flitfs_server::{ClientStatus, HeldKind};
+use serde_json::{Value, json};
+
+use super::text::{access_name, lock_name};
+use super::{LockService, Report};
+use crate::serve::served::Source;
+
+impl Report<'_> {
+    pub(super) fn to_json(&self) -> Value {
+        let status = &self.status;
+        let (directory, exports_file) = match &self.served.source {
+            Source::Directory { dir, .. } => (Some(dir), None),
+            Source::Exports { file, .. } => (None, Some(file)),
+        };
+        let exports = status.exports.iter().map(|export| {
+            json!({
+                "path": name(&export.path),
+                "clients": export.clients,
+                "stalled": export.is_stalled,
+            })
+        });
+        let left_out = status
+            .left_out
+            .iter()
+            .map(|left_out| json!({ "path": name(&left_out.path), "causes": left_out.causes }));
+        json!({
+            "pid": std::process::id(),
+            "directory": directory.map(name),
+            "exports_file": exports_file.map(name),
+            "state_dir": self.served.state_dir.as_ref().map(name),
+            "lock_service": match self.lock_service {
+                LockService::Announced => "served",
+                LockService::Unannounced => "no-rpcbind",
+                LockService::Taken(_) => "taken",
+            },
+            "grace": status.is_in_grace,
+            "exports": Value::from_iter(exports),
+            "left_out": Value::from_iter(left_out),
+            "errors": status.errors,
+            "clients": Value::from_iter(status.clients.iter().map(client)),
+        })
+    }
+}
+
+fn client(client: &ClientStatus) -> Value {
+    let [mut opens, mut locks, mut delegations] = [const { Vec::new() }; 3];
+    for held in &client.held {
+        let (list, mut object) = match held.kind {
+            HeldKind::Open { access, deny } => (
+                &mut opens,
+                json!({ "access": access_name(access), "deny": access_name(deny) }),
+            ),
+            HeldKind::Lock(lock) => (
+                &mut locks,
+                json!({
+                    "type": lock.map(|lock| lock_name(lock.kind)),
+                    "first": lock.map(|lock| lock.range.first),
+                    "last": lock.map(|lock| lock.range.last).filter(|&last| last != u64::MAX),
+                }),
+            ),
+            HeldKind::Delegation { is_recalled } => (
+                &mut delegations,
+                json!({ "type": "read", "recalled": is_recalled }),
+            ),
+        };
+        object["export"] = held.export.as_ref().map(name).into();
+        object["path"] = held.path.as_ref().map(name).into();
+        list.push(object);
+    }
+    json!({
+        "id": client.id,
+        "address": client.address.to_string(),
+        "name": client.id.as_ref().map(|_| name(OsStr::from_bytes(&client.name))),
+        "version": client.version,
+        "transports": Value::from_iter(client.transports.iter().map(ToString::to_string)),
+        "expired": client.is_expired,
+        "opens": opens,
+        "locks": locks,
+        "delegations": delegations,
+    })
+}
+
+/// A string, or the array of its bytes if the name is not UTF-8.
+fn name(name: impl AsRef<OsStr>) -> Value {
+    let name = name.as_ref();
+    name.to_str()
+        .map_or_else(|| name.as_bytes().into(), Value::from)
+}
