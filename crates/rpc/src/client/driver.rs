@@ -1,6 +1,7 @@
 //! The task behind a client. It owns the connection and the [`CallTable`], obeys the client's
 //! commands, and replaces a broken connection as soon as there is a call to send.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -63,28 +64,69 @@ impl<C: Connector> Driver<C> {
         tcp.close().await;
     }
 
+    /// Returns the command that ends the work on this transport, or `None` if no call or command can
+    /// ever come.
     async fn work_until_command(
         &mut self,
         commands: &mut mpsc::Receiver<Command>,
     ) -> Option<Command> {
         loop {
-            let command = tokio::select! {
-                biased;
-                command = commands.recv() => command,
-                () = self.work() => None,
+            let flow = match self.requester {
+                Some(_) => self.while_connected(commands).await,
+                None => self.while_disconnected(commands).await,
             };
-            match command {
-                Some(Command::Reconnect) => {
-                    if self.requester.take().is_some() {
-                        self.calls.requeue(Error::Disconnected);
-                    }
-                }
+            if let Break(command) = flow {
+                return command;
+            }
+        }
+    }
+
+    /// Exchanges calls until the connection ends or a command comes.
+    async fn while_connected(
+        &mut self,
+        commands: &mut mpsc::Receiver<Command>,
+    ) -> ControlFlow<Option<Command>> {
+        let requester = self.requester.as_mut().expect("it is connected");
+        let error = tokio::select! {
+            biased;
+            command = commands.recv() => match command {
+                Some(Command::Reconnect) => Error::Disconnected,
                 Some(Command::Count(sender)) => {
-                    let requester = self.requester.as_ref();
-                    _ = sender
-                        .send(requester.map_or(Some(Counters::default()), Requester::counters));
+                    _ = sender.send(requester.counters());
+                    return Continue(());
                 }
-                _ => return command,
+                _ => return Break(command),
+            },
+            Err(error) = self.calls.exchange(requester) => error,
+        };
+        debug!("connection ended: {error}");
+        self.requester = None;
+        self.calls.requeue(error);
+        Continue(())
+    }
+
+    /// Waits for a call, and makes one attempt to connect. A command that leaves the work going
+    /// must not start that attempt afresh, or regular commands would keep it from ever finishing.
+    async fn while_disconnected(
+        &mut self,
+        commands: &mut mpsc::Receiver<Command>,
+    ) -> ControlFlow<Option<Command>> {
+        let mut attempt = pin!(async {
+            if !self.calls.wait_for_call().await {
+                return Break(None);
+            }
+            self.reconnect().await;
+            Continue(())
+        });
+        loop {
+            tokio::select! {
+                biased;
+                command = commands.recv() => match command {
+                    Some(Command::Reconnect) => {}
+                    Some(Command::Count(sender)) => _ = sender.send(Some(Counters::default())),
+                    _ => return Break(command),
+                },
+                flow = &mut attempt => return flow,
             }
         }
     }
@@ -93,21 +135,6 @@ impl<C: Connector> Driver<C> {
         drop(self.calls);
         if let Some(requester) = self.requester {
             C::close(requester).await;
-        }
-    }
-
-    async fn work(&mut self) {
-        loop {
-            if let Some(requester) = &mut self.requester {
-                let Err(error) = self.calls.exchange(requester).await;
-                debug!("connection ended: {error}");
-                self.requester = None;
-                self.calls.requeue(error);
-            }
-            if !self.calls.wait_for_call().await {
-                return;
-            }
-            self.reconnect().await;
         }
     }
 

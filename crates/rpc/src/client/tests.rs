@@ -338,3 +338,17 @@ async fn a_suspension_while_connecting_or_reconnecting_is_no_failure() {
     answer(&mut server, xid, 1);
     call.await.unwrap().unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn asking_for_the_counters_does_not_keep_a_client_from_reconnecting() {
+    let (sender, mut connections) = mpsc::unbounded_channel();
+    let connector = SlowConnector(PairConnector(sender));
+    let client = Client::start(connector, &Config::default()).await.unwrap();
+    let _call = call(&client);
+    drop(connections.recv().await);
+    for _ in 0..6 {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        client.counters().await;
+    }
+    assert!(connections.try_recv().is_ok());
+}
