@@ -61,6 +61,13 @@ impl RequestContext<'_> {
         context.fs.posix_acl(&cx, context.node, kind).await
     }
 
+    /// Fails unless the caller may set the ACLs of `object`.
+    pub(crate) async fn ensure_may_set_acl(&self, object: &Object) -> Result<()> {
+        let context = self.file_context(object)?;
+        context.ensure_writable()?;
+        context.check(permission::change_acl).await
+    }
+
     /// Sets an ACL of `object`, or removes it if `acl` is empty.
     ///
     /// If the file has no access ACL and the new one is equivalent to a mode, the mode is set
@@ -71,30 +78,28 @@ impl RequestContext<'_> {
         kind: AclKind,
         acl: &PosixAcl,
     ) -> Result<()> {
-        let context = self.file_context(object)?;
-        context.ensure_writable()?;
+        self.ensure_may_set_acl(object).await?;
         let file = &object.attributes;
+        if kind == AclKind::Default && file.file_type != FileType::Directory {
+            return acl.is_empty().then_some(()).ok_or(Error::AccessDenied);
+        }
         let present = self.posix_acl(object, kind).await?;
         // Linux's client sets the inherited ACL on each new file. Setting it again would cost a
         // flush, and clear the set-group-ID bit if the caller is not in the file's group.
         if *acl == present {
             return Ok(());
         }
-        match (kind, acl.to_mode()) {
-            (AclKind::Access, Some(bits)) if present.is_empty() => {
-                let mode = file.mode & !0o777 | bits;
-                let changes = SetAttributes {
-                    mode: (mode != file.mode).then_some(mode),
-                    ..SetAttributes::default()
-                };
-                return self.set_attributes(object, changes).await;
-            }
-            (AclKind::Default, _) if file.file_type != FileType::Directory => {
-                return Err(Error::Invalid);
-            }
-            _ => {}
+        if let (AclKind::Access, Some(bits)) = (kind, acl.to_mode())
+            && present.is_empty()
+        {
+            let mode = file.mode & !0o777 | bits;
+            let changes = SetAttributes {
+                mode: (mode != file.mode).then_some(mode),
+                ..SetAttributes::default()
+            };
+            return self.set_attributes(object, changes).await;
         }
-        context.check(permission::change_acl).await?;
+        let context = self.file_context(object)?;
         let cx = context.as_caller();
         self.apply_change(
             &[object.id],

@@ -113,8 +113,11 @@ fn from_wire(acl: &Acl) -> fs::Result<PosixAcl> {
             Entry::OTHER => AclTag::Other,
             _ => return Err(Error::Invalid),
         };
-        // Solaris may set further bits in a mask.
         let permissions = entry.permissions & 7;
+        // Solaris may set further bits in a mask.
+        if permissions != entry.permissions && tag != AclTag::Mask {
+            return Err(Error::Invalid);
+        }
         Ok(AclEntry { tag, permissions })
     };
     let mut acl = PosixAcl(entries.iter().map(convert).collect::<fs::Result<_>>()?);

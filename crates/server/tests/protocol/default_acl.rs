@@ -127,6 +127,7 @@ fn setacl_replaces_an_acl_for_the_owner_alone() {
     assert_eq!(set(&client.user(ALICE, &[]), &acls), Err(v3::Status::PERM));
     assert_eq!(set(&client, &acls), Ok(0o660));
     assert_eq!(get(object), acls);
+    assert_eq!(set(&client.user(ALICE, &[]), &acls), Err(v3::Status::PERM));
 
     acls.access.entries[1].permissions = 0;
     let mut reversed = acls.clone();
@@ -137,12 +138,19 @@ fn setacl_replaces_an_acl_for_the_owner_alone() {
     let before = rights(&path);
     let mut unknown_tag = acls.clone();
     let mut no_owner = acls.clone();
+    let mut odd_rights = acls.clone();
     let mut with_default = get(dir);
     unknown_tag.access.entries[1].tag = 0x40;
     no_owner.access.entries.remove(0);
     with_default.access = acls.access.clone();
-    for bad in [unknown_tag, no_owner, with_default] {
-        assert_eq!(set(&client, &bad), Err(v3::Status::INVAL));
+    odd_rights.access.entries[1].permissions = 0o14;
+    for (bad, status) in [
+        (unknown_tag, v3::Status::INVAL),
+        (no_owner, v3::Status::INVAL),
+        (odd_rights, v3::Status::INVAL),
+        (with_default, v3::Status::ACCES),
+    ] {
+        assert_eq!(set(&client, &bad), Err(status));
         assert_eq!(rights(&path), before);
     }
 
@@ -181,7 +189,7 @@ fn mode_umask(mode: u32, umask: u32) -> Attributes<'static> {
     }
 }
 
-fn open<'a>(name: &'a str, how: CreateHow<'a>) -> Open<'a> {
+pub(crate) fn open<'a>(name: &'a str, how: CreateHow<'a>) -> Open<'a> {
     Open {
         seqid: 0,
         access: Open::WRITE,
