@@ -34,6 +34,8 @@ pub struct Attributes {
     pub mtime: Timestamp,
     /// When its contents or attributes last changed.
     pub ctime: Timestamp,
+    /// When the file was made, if the file system records that.
+    pub btime: Option<Timestamp>,
     /// NFSv4's change attribute: a number that differs after each change to the file's contents or
     /// attributes, such as a hash of an ETag. Clients validate their caches with it. With `None`,
     /// the server makes one from `ctime`.
@@ -57,6 +59,7 @@ impl Attributes {
             atime: Timestamp::default(),
             mtime: Timestamp::default(),
             ctime: Timestamp::default(),
+            btime: None,
             change: None,
         }
     }
@@ -210,6 +213,8 @@ pub struct Limits {
     pub file_bytes_max: u64,
     /// Whether files can have extended attributes.
     pub has_xattrs: bool,
+    /// Whether files can be given POSIX ACLs.
+    pub has_acls: bool,
     /// Whether hard links can be made.
     pub has_links: bool,
     /// Whether symlinks can be made.
@@ -229,6 +234,7 @@ impl Default for Limits {
             links_max: 65_000,
             file_bytes_max: i64::MAX as u64,
             has_xattrs: false,
+            has_acls: false,
             has_links: true,
             has_symlinks: true,
             is_case_insensitive: false,

@@ -42,8 +42,8 @@ pub struct AclEntry {
     pub permissions: u32,
 }
 
-/// Whom an entry is for.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+/// Whom an entry is for. Tags sort in the order in which Linux keeps their entries.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum AclTag {
     /// The file's owner.
     Owner,

@@ -30,7 +30,7 @@ impl Mount {
         let Some(acls) = acls else {
             return Ok(Acl::default());
         };
-        let aces = Ace::from_posix(&acls.access.entries, &acls.default.entries);
+        let aces = Ace::from_posix(&acls.access.entries, &acls.default.entries, is_dir);
         Ok(Acl::new(&aces))
     }
 

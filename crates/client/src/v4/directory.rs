@@ -24,11 +24,13 @@ impl Mount {
         dir: Handle,
         cursor: &mut ListingCursor,
     ) -> Result<Page, Cause> {
-        let len = self.limits.list_bytes;
+        let mut len = self.limits.list_bytes;
         let mut wanted = METADATA | Bitmap::FILEHANDLE | Bitmap::RDATTR_ERROR;
         let wants_acls = cursor.wants_acls;
         if wants_acls {
             wanted |= Bitmap::ACL;
+            // Even a file without an ACL shows one, which must not leave room for fewer entries.
+            len = self.limits.read_bytes.clamp(len, 2 * len);
         }
         let call = Compound::at(dir).then(&v4::ReadDir {
             cookie: cursor.cookie.value,

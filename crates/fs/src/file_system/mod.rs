@@ -139,7 +139,8 @@ pub trait FileSystem: Send + Sync + 'static {
     }
 
     /// Replaces one of the POSIX ACLs of `node`, or removes it if `acl` is empty. An access ACL
-    /// sets the permission bits too. The change is on stable storage when this returns.
+    /// sets the permission bits too. The change is on stable storage when this returns. A file
+    /// system that can do this says so in its [`Limits`].
     fn set_posix_acl(
         &self,
         _: &Context,

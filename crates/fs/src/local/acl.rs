@@ -22,6 +22,15 @@ pub(super) const READ: u32 = 4;
 pub(super) const WRITE: u32 = 2;
 pub(super) const EXECUTE: u32 = 1;
 
+/// Whether the file system that holds `inode` has POSIX ACLs. Any error but `EOPNOTSUPP` counts as
+/// yes. A symlink always gives that error, so the volume is asked if it can be.
+pub(super) fn are_supported(inode: &Inode) -> bool {
+    let volume = inode.volume.mount_fd();
+    let path = volume.map_or_else(|| fd::proc_path(inode), fd::proc_path);
+    let size_only: &mut [u8] = &mut [];
+    rustix::fs::getxattr(path, xattr_name(AclKind::Access), size_only) != Err(Errno::OPNOTSUPP)
+}
+
 /// Whether the ACL can be skipped: root overrides it, and the owner's entry equals the owner's mode
 /// bits, which the server has checked.
 pub(super) fn is_needless(file: &Attributes, caller: Caller) -> bool {

@@ -82,6 +82,11 @@ pub(super) fn timestamp(time: StatxTimestamp) -> Timestamp {
     }
 }
 
+pub(super) fn birth_time(stat: &Statx) -> Option<Timestamp> {
+    let is_known = stat.stx_mask & StatxFlags::BTIME.bits() != 0;
+    is_known.then(|| timestamp(stat.stx_btime))
+}
+
 /// Visits the entries of `dir`, other than `.` and `..`, from the kernel's `offset` on.
 pub(super) fn scan<B>(
     dir: impl AsFd,

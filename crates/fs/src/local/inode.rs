@@ -26,6 +26,8 @@ pub(super) struct Inode {
     pub(super) volume: Arc<Volume>,
     pub(super) file_type: FileType,
     pub(super) fileid: u64,
+    /// It never changes, and is kept because `fstat` does not report it.
+    btime: Option<Timestamp>,
     /// Whether the link count drops to zero with the last name.
     pub(super) counts_links: bool,
     pub(super) acl: CachedAcl,
@@ -91,6 +93,7 @@ impl Inode {
             volume,
             file_type: file_type(stat),
             fileid: identity.fileid,
+            btime: fd::birth_time(stat),
             counts_links: identity.counts_links,
             acl: CachedAcl::default(),
             access: AccessCache::default(),
@@ -190,6 +193,7 @@ impl Inode {
             atime: fd::timestamp(stat.stx_atime),
             mtime: fd::timestamp(stat.stx_mtime),
             ctime: fd::timestamp(stat.stx_ctime),
+            btime: self.btime,
             change: None,
         }
     }
@@ -223,6 +227,7 @@ impl Inode {
             atime: time(stat.st_atime, stat.st_atime_nsec),
             mtime: time(stat.st_mtime, stat.st_mtime_nsec),
             ctime: time(stat.st_ctime, stat.st_ctime_nsec),
+            btime: self.btime,
             change: None,
         })
     }

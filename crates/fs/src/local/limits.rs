@@ -10,14 +10,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::{IFlags, OFlags, SeekFrom, StatxFlags};
+use rustix::fs::{IFlags, OFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::data::OFFSET_MAX;
 use super::inode::Inode;
 use super::mountinfo::MountInfo;
 use super::volume::FsType;
-use super::{fd, magic, sys, xattrs};
+use super::{acl, fd, magic, sys, xattrs};
 use crate::{Limits, Result, Usage};
 
 /// How full the file system that holds `inode` is.
@@ -37,6 +37,7 @@ pub(super) fn usage(inode: &Inode) -> Result<Usage> {
 pub(super) fn of(inode: &Inode) -> Result<Limits> {
     let mut limits = of_volume(inode)?;
     limits.has_xattrs = xattrs::are_supported(inode);
+    limits.has_acls = acl::are_supported(inode);
     limits.is_case_insensitive |= folds_case(inode);
     Ok(limits)
 }
@@ -77,7 +78,7 @@ fn probe(inode: &Inode) -> Result<Limits> {
             let may_have_extents = !is_type("ext2") && !is_type("ext3");
             limits.file_bytes_max = ext4_bytes_max(mount_fd, fs.f_bsize as u64, may_have_extents);
             // An inode of 128 bytes has no room for a birth time, nor for nanoseconds.
-            if fd::stat(inode)?.stx_mask & StatxFlags::BTIME.bits() == 0 {
+            if fd::birth_time(&fd::stat(inode)?).is_none() {
                 limits.time_granularity = Duration::from_secs(1);
             }
         }

@@ -275,6 +275,7 @@ impl Tree {
             atime: now,
             mtime: now,
             ctime: now,
+            btime: Some(now),
             ..Attributes::new(new.file_type(), number, mode)
         };
         let body = match new {

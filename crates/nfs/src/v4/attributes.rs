@@ -146,6 +146,8 @@ attributes! {
     47 TIME_ACCESS time_access: Time,
     /// Sets the access time. It cannot be read.
     48 TIME_ACCESS_SET time_access_set: SetTime,
+    /// When the file was made.
+    50 TIME_CREATE time_create: Time,
     /// The precision of times.
     51 TIME_DELTA time_delta: Time,
     /// When the data or attributes last changed.

@@ -7,6 +7,7 @@ mod advice;
 mod clients;
 mod groups;
 mod identity;
+mod idmap;
 mod options;
 mod resolver;
 mod sys;
@@ -21,6 +22,7 @@ pub(crate) use self::clients::{HostMatcher, RuleMatch};
 pub(crate) use self::groups::ManagedGroups;
 pub(crate) use self::identity::{Identity, NO_ID, SquashRules};
 pub use self::identity::{Squash, User};
+pub(crate) use self::idmap::{IdKind, MapError, id_of};
 pub use self::options::Options;
 pub(crate) use self::resolver::{DryRunResolver, Resolver, SystemResolver};
 

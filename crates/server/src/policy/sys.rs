@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::net::IpAddr;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 /// The name and the aliases of `address`. The list is empty if it is known to have no name.
 pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
@@ -43,6 +43,24 @@ pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
             .collect()
     };
     Some(names)
+}
+
+/// The canonical name of `host`, which is fully qualified if the name service knows its domain.
+pub(super) fn canonical_name(host: &CStr) -> Option<String> {
+    // SAFETY: an `addrinfo` holds only integers and pointers, for which zero is valid.
+    let mut hints: libc::addrinfo = unsafe { std::mem::zeroed() };
+    hints.ai_flags = libc::AI_CANONNAME;
+    let mut found = null_mut();
+    // SAFETY: each pointer is valid for its type, and the service may be null.
+    if unsafe { libc::getaddrinfo(host.as_ptr(), null(), &hints, &mut found) } != 0 {
+        return None;
+    }
+    // SAFETY: the call succeeded, so `found` is a list of at least one entry, which we must free.
+    unsafe {
+        let name = copy_string((*found).ai_canonname);
+        libc::freeaddrinfo(found);
+        name
+    }
 }
 
 /// The hosts in a netgroup. A member with an empty host part is ignored, as exports(5) says.

@@ -5,15 +5,16 @@ use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, NfsStat, Owne
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_xdr::Encode;
 
-use super::{Compound, OpReply, convert};
+use super::{Compound, OpReply, acl, convert};
 use crate::export::FileId;
 
 impl Compound<'_> {
+    /// The attributes of the call's minor version. A file system may lack `acl`.
     pub(super) fn supported_attributes(&self) -> Bitmap {
         match self.minor_version {
-            0 => Bitmap::KNOWN - Bitmap::ACL - SINCE_4_2 - SINCE_4_1,
-            1 => Bitmap::KNOWN - Bitmap::ACL - SINCE_4_2,
-            _ => Bitmap::KNOWN - Bitmap::ACL,
+            0 => Bitmap::KNOWN - SINCE_4_2 - SINCE_4_1,
+            1 => Bitmap::KNOWN - SINCE_4_2,
+            _ => Bitmap::KNOWN,
         }
     }
 
@@ -37,10 +38,10 @@ impl Compound<'_> {
         if mask.intersects(Bitmap::USAGE | LIMITS) {
             Box::pin(self.describe_file_system(id, mask, &mut values)).await?;
         }
-        values.retain(mask);
-        if asked.contains(Bitmap::ACL) {
-            values.acl = Box::pin(self.acl(id)).await?;
+        if mask.contains(Bitmap::ACL) {
+            values.acl = Some(Box::pin(self.acl(id)).await?);
         }
+        values.retain(mask);
         Ok(values)
     }
 
@@ -55,7 +56,8 @@ impl Compound<'_> {
         values.filehandle = Some(self.handle(id));
         values.mounted_on_fileid = Some(file.fileid);
         values.retain(asked & self.supported_attributes());
-        values.to_message().len()
+        let acl_bytes = usize::from(asked.contains(Bitmap::ACL)) * PLAIN_ACL_BYTES;
+        values.to_message().len() + acl_bytes
     }
 
     async fn describe_file_system(
@@ -69,7 +71,9 @@ impl Compound<'_> {
             put_usage(values, self.request.usage(&object).await?);
         }
         if mask.intersects(LIMITS) {
-            put_limits(values, self.request.limits(&object).await?);
+            let limits = self.request.limits(&object).await?;
+            put_limits(values, limits);
+            put_support(values, self.supported_attributes(), limits.has_acls);
         }
         Ok(())
     }
@@ -95,6 +99,7 @@ impl Compound<'_> {
             }),
             space_used: Some(file.used),
             time_access: Some(convert::time(file.atime)),
+            time_create: file.btime.map(convert::time),
             time_metadata: Some(convert::time(file.ctime)),
             time_modify: Some(convert::time(file.mtime)),
             ..self.fixed_attributes()
@@ -103,14 +108,11 @@ impl Compound<'_> {
 
     fn fixed_attributes(&self) -> Attributes<'static> {
         Attributes {
-            supported_attrs: Some(self.supported_attributes()),
-            suppattr_exclcreat: Some(convert::EXCLUSIVE & self.supported_attributes()),
             lease_time: Some(self.v4.state.lease().as_secs() as u32),
             rdattr_error: Some(NfsStat(Ok(()))),
             fh_expire_type: Some(0),
             unique_handles: Some(true),
             named_attr: Some(false),
-            aclsupport: Some(0),
             cansettime: Some(true),
             chown_restricted: Some(true),
             homogeneous: Some(true),
@@ -155,7 +157,22 @@ fn put_limits(values: &mut Attributes, limits: fs::Limits) {
     });
 }
 
+fn put_support(values: &mut Attributes, of_version: Bitmap, has_acls: bool) {
+    let (supported, acl_kinds) = if has_acls {
+        (of_version, acl::SUPPORTED_KINDS)
+    } else {
+        (of_version - Bitmap::ACL, 0)
+    };
+    values.supported_attrs = Some(supported);
+    values.suppattr_exclcreat = Some(convert::EXCLUSIVE & supported);
+    values.aclsupport = Some(acl_kinds);
+}
+
+/// The attributes that depend on the file system's limits.
 const LIMITS: Bitmap = Bitmap::of(&[
+    Bitmap::SUPPORTED_ATTRS,
+    Bitmap::SUPPATTR_EXCLCREAT,
+    Bitmap::ACLSUPPORT,
     Bitmap::MAXFILESIZE,
     Bitmap::MAXLINK,
     Bitmap::MAXNAME,
@@ -173,6 +190,8 @@ const SINCE_4_2: Bitmap = Bitmap::of(&[
     Bitmap::MODE_UMASK,
     Bitmap::XATTR_SUPPORT,
 ]);
+/// An ACL of `OWNER@`, `GROUP@` and `EVERYONE@`, as most files have.
+const PLAIN_ACL_BYTES: usize = 4 + 24 + 24 + 28;
 /// The usual block size of XFS and btrfs. A file system with larger blocks refuses a range that is
 /// not aligned to them.
 const CLONE_BLOCK_BYTES: u32 = 4096;

@@ -55,9 +55,10 @@ pub(super) fn time(time: fs::Timestamp) -> v4::Time {
     }
 }
 
-/// The changes in `asked`, which must lie within [`WRITABLE`]. A umask is left to the caller.
+/// The changes in `asked`, which must lie within [`WRITABLE`]. A umask and an ACL are left to the
+/// caller, and so is turning the names of owners into IDs beforehand.
 pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes, Status> {
-    if !asked.unread.is_empty() || asked.acl.is_some() {
+    if !asked.unread.is_empty() {
         return Err(Status::ATTRNOTSUPP);
     }
     if !WRITABLE.contains(asked.mask()) {
@@ -69,10 +70,9 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
     {
         return Err(Status::INVAL);
     }
-    // Owners must be numeric IDs. RFC 8881 §5.9 allows a server not to map names under AUTH_SYS.
     let id = |owner| match owner {
-        Owner::Id(id) => Ok(id),
-        Owner::Name(_) => Err(Status::BADOWNER),
+        Owner::Id(id) => Some(id),
+        Owner::Name(_) => None,
     };
     let set_time = |time| match time {
         v4::SetTime::Server => fs::SetTime::Now,
@@ -83,8 +83,8 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
     };
     Ok(fs::SetAttributes {
         mode: asked.mode.or(asked.mode_umask.map(|given| given.mode)),
-        uid: asked.owner.map(id).transpose()?,
-        gid: asked.owner_group.map(id).transpose()?,
+        uid: asked.owner.and_then(id),
+        gid: asked.owner_group.and_then(id),
         size: asked.size,
         atime: asked.time_access_set.map(set_time),
         mtime: asked.time_modify_set.map(set_time),
@@ -93,9 +93,9 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
 
 /// Which of the initial attributes `asked` the new `file` was really given.
 pub(super) fn applied(asked: &v4::Attributes, file: &fs::Attributes) -> Bitmap {
-    let mut applied = asked.mask();
+    let mut applied = asked.mask() - IGNORED;
     if file.file_type == fs::FileType::Symlink {
-        applied = applied - (Bitmap::MODE | Bitmap::MODE_UMASK);
+        applied = applied - (Bitmap::MODE | Bitmap::MODE_UMASK | Bitmap::ACL);
     }
     if asked.size != Some(file.size) {
         applied = applied - Bitmap::SIZE;
@@ -109,10 +109,15 @@ pub(super) fn applied(asked: &v4::Attributes, file: &fs::Attributes) -> Bitmap {
     applied
 }
 
-/// The attributes that an exclusive create can set. The times are left out, because they hold its
-/// verifier.
+/// Linux cannot set a birth time, and macOS sends one with each copy. Like nfsd, we accept it and
+/// report that it was not set.
+pub(super) const IGNORED: Bitmap = Bitmap::TIME_CREATE;
+/// The attributes that an exclusive create can set. The access and modification times are left out,
+/// because they hold its verifier.
 pub(super) const EXCLUSIVE: Bitmap = Bitmap::of(&[
+    IGNORED,
     Bitmap::SIZE,
+    Bitmap::ACL,
     Bitmap::MODE,
     Bitmap::MODE_UMASK,
     Bitmap::OWNER,

@@ -1,11 +1,12 @@
 //! The operations that change a directory.
 
-use flitfs_fs::{AclKind, Error, NewFile};
+use flitfs_fs::{self as fs, AclKind, Error, NewFile};
 use flitfs_nfs::v4::{
-    Attributes, ChangeInfo, Create, CreateKind, CreateOk, Link, Remove, Rename, RenameOk, Status,
+    Attributes, Bitmap, ChangeInfo, Create, CreateKind, CreateOk, Link, Remove, Rename, RenameOk,
+    Status,
 };
 
-use super::{Compound, OpReply, convert};
+use super::{Compound, OpReply, convert, metadata};
 use crate::export::{Change, Entry, FileId, Object};
 use crate::wire::device;
 
@@ -29,12 +30,15 @@ impl<'a> Compound<'a> {
         };
         let name = convert::name(call.name)?;
         let dir = self.begin_change(dir).await?;
-        let entry = self
+        let NewEntry {
+            id,
+            attributes,
+            set,
+        } = self
             .create_entry(&dir.object, name, new, &call.attributes)
             .await?;
         let change = self.end_change(dir).await;
-        self.current = Some(entry.into());
-        let set = convert::applied(&call.attributes, &entry.attributes);
+        self.current = Some(Entry { id, attributes }.into());
         Ok(CreateOk { change, set })
     }
 
@@ -46,10 +50,15 @@ impl<'a> Compound<'a> {
         name: &[u8],
         new: NewFile<'_>,
         asked: &Attributes<'_>,
-    ) -> OpReply<Entry> {
+    ) -> OpReply<NewEntry> {
         self.ensure_supported(asked)?;
-        let mut first = convert::set_attributes(asked)?;
-        if let Some(given) = asked.mode_umask
+        let asked = metadata::with_ids(asked.clone()).await?;
+        let mut first = convert::set_attributes(&asked)?;
+        let acls = self.acls_to_store(&asked, dir, new.file_type()).await?;
+        if let Some(acls) = &acls {
+            // The file is private until it has its ACL. This mode also masks an inherited ACL.
+            first.mode = Some(first.mode.unwrap_or(0) & !0o777 | acls.owner_bits());
+        } else if let Some(given) = asked.mode_umask
             && given.mode & given.umask != 0
             && self
                 .request
@@ -59,7 +68,23 @@ impl<'a> Compound<'a> {
         {
             first.mode = Some(given.mode & !given.umask);
         }
-        Ok(self.request.create(dir, name, new, first).await?)
+        let Entry { id, mut attributes } = self.request.create(dir, name, new, first).await?;
+        let mut set = convert::applied(&asked, &attributes);
+        if let Some(acls) = acls.filter(|_| set.contains(Bitmap::ACL)) {
+            // The file exists, so the call must succeed. The client sees what is left to set.
+            if self.store_acls(id, &acls).await.is_err() {
+                set = set - (Bitmap::ACL | Bitmap::MODE | Bitmap::MODE_UMASK);
+            }
+            attributes = self
+                .resolve(id)
+                .await
+                .map_or(attributes, |it| it.attributes);
+        }
+        Ok(NewEntry {
+            id,
+            attributes,
+            set,
+        })
     }
 
     pub(super) async fn link(&mut self, Link(name): Link<'_>) -> OpReply<ChangeInfo> {
@@ -134,6 +159,14 @@ impl<'a> Compound<'a> {
             after: self.request.change_attribute(&object.id, &attributes),
         }
     }
+}
+
+/// A file that has just been created.
+pub(super) struct NewEntry {
+    pub(super) id: FileId,
+    pub(super) attributes: fs::Attributes,
+    /// Which of the attributes that were asked for it was given.
+    pub(super) set: Bitmap,
 }
 
 /// A file that is being changed.

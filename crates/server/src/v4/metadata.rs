@@ -3,10 +3,11 @@
 use flitfs_fs::FileType;
 use flitfs_nfs::v3;
 use flitfs_nfs::v4::{
-    Access, AccessOk, Attributes, Bitmap, GetAttr, NVerify, SetAttr, Status, Verify,
+    Access, AccessOk, Ace, Attributes, Bitmap, GetAttr, NVerify, Owner, SetAttr, Status, Verify,
 };
 
-use super::{Compound, OpReply, convert};
+use super::{Compound, OpReply, acl, convert};
+use crate::policy::{self, IdKind, MapError, NO_ID};
 use crate::state::IoKind;
 
 impl Compound<'_> {
@@ -31,7 +32,8 @@ impl Compound<'_> {
         if call.attributes.mode_umask.is_some() {
             return Err(Status::INVAL.into());
         }
-        let changes = convert::set_attributes(&call.attributes)?;
+        let asked = with_ids(call.attributes).await?;
+        let mut changes = convert::set_attributes(&asked)?;
         let _change = self.request.begin_change(&filehandle.id);
         let file = match changes.size {
             Some(_) => {
@@ -40,8 +42,19 @@ impl Compound<'_> {
             }
             None => self.resolve_current().await?,
         };
+        let before = &file.attributes;
+        let acls = self.acls_to_store(&asked, &file, before.file_type).await?;
+        if acls.is_some() {
+            self.request.ensure_may_set_acl(&file).await?;
+            // The ACL decides the permission bits (RFC 8881 §6.4.1.3), so those of the mode must
+            // not apply even until it is stored.
+            changes.mode = changes.mode.map(|mode| mode & !0o777 | before.mode & 0o777);
+        }
         self.request.set_attributes(&file, changes).await?;
-        Ok(call.attributes.mask())
+        if let Some(acls) = &acls {
+            self.store_acls(file.id, acls).await?;
+        }
+        Ok(asked.mask() - convert::IGNORED)
     }
 
     pub(super) async fn verify(&mut self, Verify(expected): Verify<'_>) -> OpReply {
@@ -63,6 +76,9 @@ impl Compound<'_> {
         self.ensure_supported(expected)?;
         if expected.rdattr_error.is_some() {
             return Err(Status::INVAL.into());
+        }
+        if expected.acl.is_some() {
+            self.ensure_has_acls(&self.resolve_current().await?).await?;
         }
         Ok(self.get_attr(GetAttr(expected.mask())).await? == *expected)
     }
@@ -100,6 +116,34 @@ impl Compound<'_> {
             access: asked & access,
         })
     }
+}
+
+/// Replaces each name of a user or group in `asked` with its ID.
+pub(super) async fn with_ids(mut asked: Attributes<'_>) -> OpReply<Attributes<'_>> {
+    if asked.acl.as_ref().map_or(0, Vec::len) > acl::ACES_MAX {
+        return Err(Status::FBIG.into());
+    }
+    let aces = asked.acl.iter_mut().flatten();
+    let named = aces.filter(|ace| ![Ace::OWNER, Ace::GROUP, Ace::EVERYONE].contains(&ace.who));
+    let mut principals = Vec::from_iter(named.map(|ace| match ace.flags & Ace::IDENTIFIER_GROUP {
+        0 => (IdKind::User, &mut ace.who),
+        _ => (IdKind::Group, &mut ace.who),
+    }));
+    principals.extend(asked.owner.as_mut().map(|it| (IdKind::User, it)));
+    principals.extend(asked.owner_group.as_mut().map(|it| (IdKind::Group, it)));
+    for (kind, principal) in principals {
+        let id = match *principal {
+            Owner::Id(id) => Ok(id),
+            Owner::Name([]) => return Err(Status::INVAL.into()),
+            Owner::Name(name) => Box::pin(policy::id_of(kind, name)).await,
+        };
+        *principal = match id {
+            Ok(NO_ID) | Err(MapError::Unknown) => return Err(Status::BADOWNER.into()),
+            Err(MapError::Slow) => return Err(Status::DELAY.into()),
+            Ok(id) => Owner::Id(id),
+        };
+    }
+    Ok(asked)
 }
 
 const XATTR_READING: u32 = Access::XATTR_READ | Access::XATTR_LIST;

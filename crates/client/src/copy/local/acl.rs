@@ -44,7 +44,8 @@ fn read(
         if metadata.is_dir() {
             default = posix_entries(&value(c"system.posix_acl_default")?);
         }
-        Ok(Acl::new(&Ace::from_posix(&access, &default)))
+        let aces = Ace::from_posix(&access, &default, metadata.is_dir());
+        Ok(Acl::new(&aces))
     };
     // A file on an NFSv4 mount has this attribute instead, in its XDR encoding.
     let nfs4 = || {

@@ -1,5 +1,9 @@
 //! GETATTR, SETATTR, VERIFY and NVERIFY.
 
+mod acl;
+
+use std::time::SystemTime;
+
 use flitfs_nfs::v3;
 use flitfs_nfs::v4::*;
 use flitfs_xdr::Encode;
@@ -12,7 +16,7 @@ const WRITE_ONLY: Bitmap = Bitmap::of(&[
     Bitmap::TIME_MODIFY_SET,
     Bitmap::MODE_UMASK,
 ]);
-const ACL: Bitmap = Bitmap::bit(12);
+const HIDDEN: Bitmap = Bitmap::bit(25);
 
 fn set(attributes: Attributes) -> SetAttr {
     SetAttr {
@@ -28,14 +32,15 @@ fn every_supported_attribute_has_a_value_and_no_other_does() {
     let all = (0..200).fold(Bitmap::EMPTY, |all, number| all | Bitmap::bit(number));
     for minor_version in [1, 2] {
         session.connection.minor_version = minor_version;
-        let values = session.on(root, GetAttr(all - WRITE_ONLY)).unwrap();
+        let values = session
+            .on(root, GetAttr(all - WRITE_ONLY - Bitmap::ACL))
+            .unwrap();
         let supported = values.supported_attrs.unwrap();
         assert_eq!(values.mask(), supported - WRITE_ONLY);
         assert_eq!(
             supported.contains(Bitmap::XATTR_SUPPORT),
             minor_version == 2
         );
-        assert!(!supported.contains(ACL));
         assert_eq!(values.filehandle, Some(root));
     }
     let some = Bitmap::SIZE | Bitmap::MAXNAME;
@@ -78,18 +83,27 @@ fn what_is_set_is_read_back_in_both_versions() {
 fn attributes_that_cannot_be_set_are_refused_whole() {
     let (_server, v3, session) = start();
     let file = v3.create(v3.root(), "a", 0o644).unwrap();
-    let named = Attributes {
-        owner: Some(Owner::Name(b"alice@example.com")),
-        ..mode(0o600)
-    };
-    assert_eq!(session.on(fh(file), set(named)), Err(Status::BADOWNER));
+    // macOS sends root's names without a domain, and libnfs sends -1 for "no change".
+    for (owner, status) in [
+        (Owner::Name(b"root@elsewhere.invalid"), Status::BADOWNER),
+        (Owner::Name(b"root"), Status::BADOWNER),
+        (Owner::Name(b"-1"), Status::BADOWNER),
+        (Owner::Id(u32::MAX), Status::BADOWNER),
+        (Owner::Name(b""), Status::INVAL),
+    ] {
+        let named = Attributes {
+            owner: Some(owner),
+            ..mode(0o600)
+        };
+        assert_eq!(session.on(fh(file), set(named)), Err(status), "{owner:?}");
+    }
     let read_only = Attributes {
         numlinks: Some(2),
         ..mode(0o600)
     };
     assert_eq!(session.on(fh(file), set(read_only)), Err(Status::INVAL));
     for (mask, status) in [
-        (ACL | Bitmap::MODE, Status::ATTRNOTSUPP),
+        (HIDDEN | Bitmap::MODE, Status::ATTRNOTSUPP),
         (Bitmap::MODE | Bitmap::bit(500), Status::ATTRNOTSUPP),
         (Bitmap::MODE, Status::BADXDR),
     ] {
@@ -99,6 +113,40 @@ fn attributes_that_cannot_be_set_are_refused_whole() {
         assert_eq!(results.status(), Err(status));
     }
     assert_eq!(v3.stat(file).mode, 0o644);
+}
+
+#[test]
+fn time_create_is_the_birth_time_and_setting_it_is_ignored() {
+    let disk = DiskExport::new();
+    let file = disk.file("a", b"");
+    let born = disk.dir.path().join("a").metadata().unwrap().created();
+    let asked = Attributes {
+        time_create: Some(SystemTime::UNIX_EPOCH.into()),
+        ..mode(0o600)
+    };
+    assert_eq!(disk.session.on(file, set(asked)), Ok(Bitmap::MODE));
+    let shown = disk.session.on(file, GetAttr(Bitmap::TIME_CREATE)).unwrap();
+    assert_eq!(shown.time_create, born.ok().map(Time::from));
+}
+
+/// The numbers are those of the attributes that each client asks for.
+#[test]
+fn macos_and_libnfs_get_all_that_they_get_from_nfsd() {
+    let of = |numbers: &[u32]| {
+        let bits = numbers.iter().map(|&number| Bitmap::bit(number));
+        bits.fold(Bitmap::EMPTY, |all, bit| all | bit)
+    };
+    let macos = of(&[
+        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 14, 16, 17, 18, 20, 21, 22, 23, 25, 26, 27, 28, 29,
+        30, 31, 33, 34, 35, 36, 37, 41, 42, 43, 44, 45, 47, 49, 50, 52, 53, 55, 75,
+    ]);
+    let (archive, time_backup) = (Bitmap::bit(14), Bitmap::bit(49));
+    let libnfs = of(&[1, 4, 8, 12, 20, 33, 35, 36, 37, 41, 45, 47, 52, 53]);
+    let (_server, _, session) = start();
+    for asked in [macos, libnfs] {
+        let given = session.on(session.root(), GetAttr(asked)).unwrap().mask();
+        assert_eq!(given, asked - archive - HIDDEN - time_backup);
+    }
 }
 
 #[test]
