@@ -4,7 +4,6 @@ export server
 export -f mounts
 for protocol in udp tcp; do
   within vers=3,nolock,mountproto=$protocol /srv/shown/dir 'mounts -a; mounts -d'
-  mounts -a
 done
 rpcinfo -p "$server" | awk '$1 ~ /^(100000|100003|100005|100227)$/ {print $1, $2, $3}' | sort
 rpcinfo -u "$server" 100005
