@@ -47,6 +47,21 @@ lab_tests! {
         assert_eq!(printed.matches("(exit 0)").count(), 3, "{printed}");
     }
 
+    fn an_nfsv4_0_mount_writes_and_locks() {
+        let printed = Case {
+            exports: "/srv/a *(rw,no_subtree_check,no_root_squash)",
+            prepare: "mkdir /srv/a; mkfifo /srv/a/fifo",
+            steps: &[Client(
+                r#"within vers=4.0 /srv/a "echo text >f; flock f cat f"
+                within vers=4.0 /srv/a 'flock f flock -n f true; echo held $?; flock -n f echo free
+                  (set -C; echo >f; echo >new); exec 3<f; rm f; cat <&3; ls; stat -c %F fifo'"#,
+            )],
+            ..Case::default()
+        }
+        .matches_nfsd();
+        assert!(printed.contains(": text (exit 0)") && printed.contains("held 1 free"), "{printed}");
+    }
+
     fn an_absent_directory_does_not_stop_the_other_exports() {
         let printed = Case {
             exports: "/srv/a *(rw,no_subtree_check)\n/srv/gone *(rw,no_subtree_check)",

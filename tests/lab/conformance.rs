@@ -15,7 +15,12 @@ lab_tests! {
         pjdfstest_fails_nothing_that_nfsd_passes(|server| server.mount_with("vers=4.2"), |lab| Mount::nfsd_with(lab, "vers=4.2"), 360);
     }
 
+    fn pjdfstest_fails_nothing_that_nfsd_passes_over_v4_0() {
+        pjdfstest_fails_nothing_that_nfsd_passes(|server| server.mount_with("vers=4.0"), |lab| Mount::nfsd_with(lab, "vers=4.0"), 360);
+    }
+
     fn fsx_passes_over_v3() { fsx_passes(|server| server.mount(""), "") }
+    fn fsx_passes_over_v4_0() { fsx_passes(|server| server.mount_with("vers=4.0"), "") }
     fn fsx_passes_over_v4() { fsx_passes(|server| server.mount_with("vers=4.2"), "-f /share/fsx.toml") }
 }
 

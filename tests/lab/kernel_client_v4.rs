@@ -1,4 +1,4 @@
-//! Linux mounts an unprivileged `flitfs serve` over NFSv4.1 and 4.2.
+//! Linux mounts an unprivileged `flitfs serve` over NFSv4.0, 4.1 and 4.2.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -10,6 +10,33 @@ lab_tests! {
     fn the_workloads_pass_over_roce() { workloads_pass(Link::ROCE, ["nconnect=2", ""]) }
     fn the_workloads_pass_over_iwarp() { workloads_pass(Link::IWARP, ["", ""]) }
     fn the_workloads_pass_over_tcp() { workloads_pass(Link::TCP, ["", "nconnect=4"]) }
+
+    fn the_workloads_pass_in_4_0_over_roce() { workloads_pass_in_4_0(Link::ROCE) }
+    fn the_workloads_pass_in_4_0_over_iwarp() { workloads_pass_in_4_0(Link::IWARP) }
+    fn the_workloads_pass_in_4_0_over_tcp() { workloads_pass_in_4_0(Link::TCP) }
+
+    fn mounts_in_4_0_over_rdma_and_tcp_keep_their_transports_and_reclaim_their_locks() {
+        let lab = Lab::take(Link::ROCE);
+        let mut server = Server::start(&lab, User::Ordinary);
+        let export = server.export();
+        let mount = server.mount_with("vers=4.0");
+        lab.run(&format!(
+            "mount --mkdir -t nfs -o vers=4.0,proto=tcp,retry=0 {}:/ /tcp
+            grep -q ' /mnt .*proto=rdma' /proc/mounts; grep -q ' /tcp .*proto=tcp' /proc/mounts",
+            lab.host_address()
+        ));
+        // Each `sync` makes Linux notice the restart. Its next OPEN ends its reclaims.
+        let script = "exec 3>>rdma 4>>/tcp/tcp; flock 3; flock 4; pause
+            echo kept >&3; echo kept >&4; sync rdma /tcp/tcp; touch one /tcp/two
+            for name in rdma tcp; do
+              if flock -n $name true || flock -n /tcp/$name true; then false; fi
+            done
+            exec 3>&- 4>&-; flock -n tcp true; flock -n /tcp/rdma true";
+        mount.run_with_pause(User::Ordinary, script, || server.restart(|| {}));
+        assert_eq!(host_script(&export, "cat rdma tcp"), "kept\nkept\n");
+        let dmesg = lab.run("umount /tcp; dmesg");
+        assert!(!dmesg.contains("lost"), "{dmesg}");
+    }
 
     fn holes_copies_and_xattrs_work_over_roce() { the_additions_of_4_2_work(Link::ROCE) }
     // Here Linux reads with READ_PLUS.
@@ -49,12 +76,24 @@ lab_tests! {
 
 /// `options` are for 4.1 and for a mount that names no version.
 fn workloads_pass(link: Link, options: [&str; 2]) {
+    workloads_pass_in(
+        link,
+        &[("vers=4.1", "4.1", options[0]), ("", "4.2", options[1])],
+    );
+}
+
+fn workloads_pass_in_4_0(link: Link) {
+    workloads_pass_in(link, &[("vers=4.0", "4.0", "")]);
+}
+
+/// Each of `mounts` is the version to ask for, the one to expect, and further options.
+fn workloads_pass_in(link: Link, mounts: &[(&str, &str, &str)]) {
     let lab = Lab::take(link);
     let server = Server::start(&lab, User::Ordinary);
     let export = server.export();
     workloads::write_originals(&export.join("original"));
     host_script(&export, script!("large-directory"));
-    for ((asked, version), options) in [("vers=4.1", "4.1"), ("", "4.2")].into_iter().zip(options) {
+    for (asked, version, options) in mounts {
         let mount = server.mount_with(&format!("{asked},{options}"));
         let mounted = lab.run("grep ' /mnt ' /proc/mounts");
         assert!(mounted.contains(&format!("vers={version},")), "{mounted}");

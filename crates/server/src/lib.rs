@@ -1,4 +1,4 @@
-//! An NFSv3, v4.1 and v4.2 server for RDMA and TCP.
+//! An NFSv3 and NFSv4 server for RDMA and TCP.
 //!
 //! It serves any [`fs::FileSystem`] from threads of its own, and needs no async runtime:
 //!

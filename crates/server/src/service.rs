@@ -139,7 +139,7 @@ impl NfsService {
         );
         match protocol {
             Protocol::Mount => Box::pin(self.mounts.call(&request, call, results)).await,
-            Protocol::V4 => self.v4.call(&request, call, results).await,
+            Protocol::V4 => self.v4.call(&request, connection.id, call, results).await,
             Protocol::V3 => {
                 connection.peer_access.note_v3_call();
                 self.v3.call(&request, connection.id, call, results).await
@@ -272,7 +272,7 @@ impl Service for NfsService {
                 "NFS is not served over UDP; mount with proto=tcp"
             }
             (Refusal::ProgramMismatch { .. }, flitfs_nfs::v3::PROGRAM) => {
-                "only NFSv4.2, 4.1 and 3 are served; mount with one of those, as in vers=4.2"
+                "only NFS versions 4 and 3 are served; mount with one of those, as in vers=4.2"
             }
             (_, flitfs_nfs::v3::PROGRAM) => {
                 let advice = self

@@ -5,10 +5,13 @@ flitfs serve export --rw --ready-file ready &
 await test -e ready
 
 # Without ports in the URL, libnfs would ask rpcbind.
-url() { echo "nfs://127.0.0.1/$1?nfsport=2049&mountport=2049"; }
-same "$(nfs-ls "$(url '')" | awk '{print $NF}')" directory
-same "$(nfs-ls "$(url directory)" | awk '{print $(NF - 1), $NF}')" '3000001 down'
-nfs-cp "$(url directory/down)" down
-cmp original down
-nfs-cp original "$(url directory/up)"
-cmp original export/directory/up
+url() { echo "nfs://127.0.0.1/$1?nfsport=2049&mountport=2049&version=$version"; }
+for version in 3 4; do
+  same "$(nfs-ls "$(url '')" | awk '{print $NF}')" directory
+  same "$(nfs-ls "$(url directory)" | awk '{print $(NF - 1), $NF}')" '3000001 down'
+  nfs-cp "$(url directory/down)" down
+  cmp original down
+  nfs-cp original "$(url directory/up)"
+  cmp original export/directory/up
+  rm down export/directory/up
+done

@@ -8,6 +8,7 @@ super::operations! {
     LOCK: Lock<'_> => Stateid;
     LOCKT: LockTest<'_> => ();
     LOCKU: Unlock => Stateid;
+    RELEASE_LOCKOWNER: ReleaseLockOwner<'_> => ();
 }
 
 /// A kind of lock (`nfs_lock_type4`).
@@ -96,10 +97,14 @@ pub struct LockTest<'a> {
 pub struct Unlock {
     /// Ignored.
     pub kind: LockKind,
-    /// Ignored since 4.1.
+    /// The lock owner's sequence number, which is ignored since 4.1.
     pub seqid: u32,
     /// The owner's locks.
     pub stateid: Stateid,
     /// The bytes.
     pub range: LockRange,
 }
+
+/// RELEASE_LOCKOWNER lets an NFSv4.0 server forget an owner that has no locks (RFC 7530 §16.37).
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct ReleaseLockOwner<'a>(pub StateOwner<'a>);

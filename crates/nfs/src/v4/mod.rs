@@ -1,4 +1,5 @@
-//! NFS versions 4.1 (RFC 8881) and 4.2 (RFC 7862), with extended attributes (RFC 8276).
+//! NFS versions 4.0 (RFC 7530), 4.1 (RFC 8881) and 4.2 (RFC 7862), with extended attributes (RFC
+//! 8276).
 //!
 //! A COMPOUND is never one value. A call is a [`Compound`] header, then an [`Opcode`] and its
 //! arguments for each operation. A reply is a [`CompoundResults`] header, then an [`OpResult`] for
@@ -12,6 +13,7 @@ mod acl;
 mod attributes;
 mod bitmap;
 pub mod callback;
+mod client_id;
 mod directory;
 mod file;
 mod filehandle;
@@ -26,6 +28,7 @@ mod xattr;
 pub use acl::Ace;
 pub use attributes::*;
 pub use bitmap::Bitmap;
+pub use client_id::*;
 pub use directory::*;
 pub use file::*;
 pub use filehandle::*;
@@ -67,7 +70,7 @@ pub trait Operation: Encode {
 pub struct Compound<'a> {
     /// Anything; the reply repeats it.
     pub tag: &'a [u8],
-    /// 1 for NFSv4.1, and 2 for NFSv4.2.
+    /// 0 for NFSv4.0, 1 for NFSv4.1, and 2 for NFSv4.2.
     pub minor_version: u32,
     /// How many operations follow.
     pub count: u32,

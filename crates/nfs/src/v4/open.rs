@@ -9,6 +9,7 @@ super::operations! {
     DELEGRETURN: DelegReturn => ();
     FREE_STATEID: FreeStateid => ();
     OPEN: Open<'_> => OpenOk<'r>;
+    OPEN_CONFIRM: OpenConfirm => Stateid;
     OPEN_DOWNGRADE: OpenDowngrade => Stateid;
     TEST_STATEID: TestStateid => Vec<NfsStat>;
 }
@@ -47,7 +48,7 @@ impl Stateid {
 /// Who holds an open or a lock within a client (`state_owner4`).
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq)]
 pub struct StateOwner<'a> {
-    /// Ignored in requests, since the session identifies the client.
+    /// Ignored in requests since 4.1, where the session identifies the client.
     pub client: ClientId,
     /// The client's name for the owner.
     pub owner: &'a [u8],
@@ -56,7 +57,7 @@ pub struct StateOwner<'a> {
 /// OPEN opens and perhaps creates a regular file, and makes that the current file.
 #[derive(Clone, Debug, Decode, Encode, PartialEq)]
 pub struct Open<'a> {
-    /// Ignored since 4.1.
+    /// The open owner's sequence number, which is ignored since 4.1.
     pub seqid: u32,
     /// `READ`, `WRITE` or `BOTH`, and perhaps a `WANT_` constant.
     pub access: u32,
@@ -158,6 +159,8 @@ pub struct OpenOk<'a> {
 }
 
 impl OpenOk<'_> {
+    /// The open cannot be used before an [`OpenConfirm`]. Only NFSv4.0 has this.
+    pub const CONFIRM: u32 = 0x02;
     /// Locks split and merge as in POSIX.
     pub const LOCKTYPE_POSIX: u32 = 0x04;
     /// The file outlives its last name while it is open, even across a restart.
@@ -230,12 +233,21 @@ pub enum WhyNoDelegation {
     IsDirectory = 8,
 }
 
+/// OPEN_CONFIRM confirms an open owner's first open in NFSv4.0 (RFC 7530 §16.18).
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct OpenConfirm {
+    /// The open.
+    pub stateid: Stateid,
+    /// The open owner's sequence number.
+    pub seqid: u32,
+}
+
 /// OPEN_DOWNGRADE gives up part of an open of the current file.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct OpenDowngrade {
     /// The open.
     pub stateid: Stateid,
-    /// Ignored since 4.1.
+    /// The open owner's sequence number, which is ignored since 4.1.
     pub seqid: u32,
     /// The access that remains.
     pub access: u32,
@@ -246,7 +258,7 @@ pub struct OpenDowngrade {
 /// CLOSE ends an open of the current file.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Close {
-    /// Ignored since 4.1.
+    /// The open owner's sequence number, which is ignored since 4.1.
     pub seqid: u32,
     /// The open.
     pub stateid: Stateid,

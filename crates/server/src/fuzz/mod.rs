@@ -204,4 +204,7 @@ fn calls_in_shorthand_reach_the_files() {
     assert_eq!(nfs3(&[12, 0x80, 0xA0, 0xFF, 12, 0x80, 0xA0]), 1);
     // CLOSE of the open that every session starts with also succeeds once.
     assert_eq!(nfs4(&[1, 1, 4, 0, 0x85, 0xFF, 1, 1, 4, 0, 0x85]), 1);
+    // In NFSv4.0 it needs the next sequence number, and may then be repeated.
+    let close = |seqid| [1, 17, 4, seqid, 0x8D, 0xFF];
+    assert_eq!(nfs4(&[close(4), close(3), close(3), close(4)].concat()), 2);
 }

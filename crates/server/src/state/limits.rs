@@ -29,6 +29,11 @@ pub(crate) const HOST_SESSIONS: Limit = Limit::new(
     "sessions from one address",
     SharedBy::ClientsOfOneHost,
 );
+pub(crate) const HOST_CLIENTS: Limit = Limit::new(
+    2048,
+    "NFSv4.0 clients from one address",
+    SharedBy::ClientsOfOneHost,
+);
 pub(crate) const CLIENT_SESSIONS: Limit =
     Limit::new(16, "sessions of one client", SharedBy::OneClient);
 pub(crate) const STATEIDS: Limit = Limit::new(

@@ -11,7 +11,8 @@ use flitfs_nfs::v4::Stateid;
 use super::courtesy::EvictionReason;
 use super::locks::FileLocksGuard;
 use super::{
-    Client, Error, LockConflict, LockOwner, LockRequest, ReclaimLevel, Result, State, StateidLookup,
+    Client, Error, LockConflict, LockOwner, LockRequest, OwnerId, ReclaimLevel, Result, State,
+    StateidLookup,
 };
 use crate::export::{FileId, Object, RequestContext};
 
@@ -118,6 +119,27 @@ impl State {
             return Err(Error::LocksHeld);
         }
         self.stateids.write().free(client.id, stateid)
+    }
+
+    /// RELEASE_LOCKOWNER. Frees all the stateids of `owner`, or none if it has a lock anywhere.
+    pub(crate) async fn release_lock_owner(&self, client: &Arc<Client>, owner: &OwnerId) -> Result {
+        let stateids: Vec<_> = self.stateids().stateids_of(owner).collect();
+        for &stateid in &stateids {
+            let found = self.stateids().check_free(client.id, stateid);
+            if let Ok(Some((file, owner))) = found
+                && self.locks.acquire(file).await.has_lock(&owner)
+            {
+                return Err(Error::LocksHeld);
+            }
+        }
+        for stateid in stateids {
+            match self.free_stateid(client, stateid).await {
+                // A CLOSE has freed it meanwhile.
+                Err(Error::BadStateid) => {}
+                freed => freed?,
+            }
+        }
+        Ok(())
     }
 
     /// Acquires the locks of `file`, after evicting the courtesy clients that keep `owner` from

@@ -87,7 +87,8 @@ pub(crate) use self::reclaim::ReclaimLevel;
 use self::recovery::Recovery;
 use self::stateids::StateidTable;
 pub(crate) use self::stateids::{
-    AuthorizedFile, IoKind, NoDelegation, OpenRequest, Share, StateidLookup,
+    AuthorizedFile, IoKind, NoDelegation, OpenRequest, OwnerId, OwnerKind, Share, StateidLookup,
+    may_be_stateid_of,
 };
 use self::task::ReaperTask;
 use crate::random::random;

@@ -59,8 +59,8 @@ impl ClientName {
         }
     }
 
-    /// Whether the same machine may also have a client ID with the other server owner.
-    pub(crate) fn may_use_both_server_owners(&self) -> bool {
+    /// Whether this is Linux's client, which may also have a client ID with the other server owner.
+    pub(crate) fn is_linux(&self) -> bool {
         self.owner.starts_with(LINUX_PREFIX)
     }
 }

@@ -79,7 +79,7 @@ impl State {
         let file = opening.file;
         let mut reserved = self.stateids.write().reserve(opening);
         if reserved == Err(Error::ShareDenied) {
-            self.evict_share_blockers(opening.client, file, opening.share)
+            self.evict_share_blockers(Some(opening.client), file, opening.share)
                 .await?;
             reserved = self.stateids.write().reserve(opening);
         }
@@ -103,16 +103,35 @@ impl State {
         })
     }
 
-    /// Evicts the courtesy clients whose opens of `file` collide with `share`.
+    /// Evicts the courtesy clients whose opens of `file` collide with `share`. NFSv4.0 I/O with a
+    /// special stateid has no `requester`.
     pub(crate) async fn evict_share_blockers(
         &self,
-        requester: &Client,
+        requester: Option<&Client>,
         file: FileId,
         share: Share,
     ) -> Result {
         let blockers = self.stateids().share_blockers(&file, share);
-        self.evict_blockers(requester, file, &blockers, EvictionReason::Share)
-            .await
+        let why = EvictionReason::Share;
+        if let Some(requester) = requester {
+            return self.evict_blockers(requester, file, &blockers, why).await;
+        }
+        if blockers.iter().all(|client| client.lease.may_be_evicted()) {
+            for client in blockers.iter().filter(|client| self.evict(client, why)) {
+                self.release_file(client, file).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes an open useless for I/O until [`Self::confirm_open`].
+    pub(crate) fn require_confirmation(&self, lookup: StateidLookup) -> Result {
+        self.stateids.write().require_confirmation(lookup)
+    }
+
+    /// OPEN_CONFIRM.
+    pub(crate) fn confirm_open(&self, lookup: StateidLookup) -> Result<Stateid> {
+        self.stateids.write().confirm_open(lookup)
     }
 
     /// Narrows an open to `share`. If `reading` is given, it replaces the file that the open reads

@@ -7,10 +7,11 @@ use flitfs_nfs::v4::{Opcode, Stateid, Status};
 use flitfs_rpc::server::Call;
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
 
+use super::minor0::{self, RunningCall};
 use super::session::{SequenceOutcome, SlotGuard};
 use super::{OpReply, V4};
 use crate::export::{Entry, FileId, RequestContext};
-use crate::state::{Client, State};
+use crate::state::{Client, RunningChange, State};
 
 /// One COMPOUND that is being served.
 pub(super) struct Compound<'a> {
@@ -26,6 +27,13 @@ pub(super) struct Compound<'a> {
     pub(super) saved: Option<Filehandle>,
     /// The outcome of the call's SEQUENCE, once that has run.
     pub(super) sequence_outcome: Option<SequenceOutcome>,
+    /// In NFSv4.0, the client that an operation has named last.
+    pub(super) caller: Option<RunningCall>,
+    /// The client's latest change, which counts as running until the next one or the end of the
+    /// call.
+    pub(super) change: Option<RunningChange>,
+    /// In NFSv4.0, whether the call has done something that must not be done again.
+    pub(super) has_changed: bool,
     /// The part of the call that is not yet decoded.
     pub(super) arguments: Decoder<'a>,
     pub(super) out: &'a mut Message,
@@ -36,9 +44,12 @@ impl<'a> Compound<'a> {
         &self.v4.state
     }
 
-    /// The client in whose session the call runs.
+    /// The client in whose session the call runs, or which an NFSv4.0 operation has named.
     pub(super) fn client(&self) -> Result<&Arc<Client>, Status> {
-        Ok(self.slot()?.client())
+        match &self.caller {
+            Some(call) => Ok(call.client()),
+            None => Ok(self.slot()?.client()),
+        }
     }
 
     pub(super) fn current(&self) -> Result<&Filehandle, Status> {
@@ -53,18 +64,21 @@ impl<'a> Compound<'a> {
         self.saved.as_ref().ok_or(Status::NOFILEHANDLE)
     }
 
-    /// Checks that the session allows the reply to grow by `bytes`, with room left for the next
-    /// operation to fail.
+    /// Checks that the reply may grow by `bytes`, with room left for the next operation to fail.
     pub(super) fn check_reply_room(&self, bytes: usize) -> OpReply {
-        if let Ok(slot) = self.slot() {
-            slot.check_reply(self.bytes_taken() + bytes)?;
+        let bytes = self.bytes_taken() + bytes;
+        match self.slot() {
+            Ok(slot) => Ok(slot.check_reply(bytes)?),
+            Err(_) if bytes > minor0::REPLY_BYTES_MAX => Err(Status::REP_TOO_BIG.into()),
+            Err(_) => Ok(()),
         }
-        Ok(())
     }
 
     /// How many more bytes of results the running operation may have.
     pub(super) fn reply_room(&self) -> usize {
-        let bytes_max = self.slot().map_or(usize::MAX, SlotGuard::reply_bytes_max);
+        let bytes_max = self
+            .slot()
+            .map_or(minor0::REPLY_BYTES_MAX, SlotGuard::reply_bytes_max);
         bytes_max.saturating_sub(self.bytes_taken())
     }
 
@@ -95,9 +109,10 @@ impl<'a> Compound<'a> {
         for filehandle in self.current.iter_mut().chain(&mut self.saved) {
             filehandle.attributes = None;
         }
-        if let Some(SequenceOutcome::New(slot)) = &mut self.sequence_outcome {
-            slot.begin_change(self.current.as_ref().map(|filehandle| &filehandle.id))?;
-        }
+        self.change = match (self.client(), &self.current) {
+            (Ok(client), Some(filehandle)) => Some(client.begin_change(&filehandle.id)?),
+            _ => None,
+        };
         self.check_reply_room(CHANGE_RESULTS_BYTES_MAX)
     }
 

@@ -25,6 +25,20 @@ pub(crate) fn demand(arguments: Decoder<'_>, account_of: &dyn Fn(&[u8]) -> u64) 
     }
 }
 
+/// The opcodes of the `count` operations in `arguments`, as far as they can be found.
+pub(super) fn opcodes(arguments: Decoder<'_>, count: u32) -> impl Iterator<Item = Opcode> {
+    let mut scan = Some(DemandScan {
+        arguments,
+        account: None,
+        account_of: &|_| 0,
+    });
+    (0..count).map_while(move |_| {
+        let opcode = scan.as_ref()?.arguments.clone().decode().ok()?;
+        scan.take_if(|scan| scan.data_bytes(false).is_none());
+        Some(opcode)
+    })
+}
+
 struct DemandScan<'a> {
     arguments: Decoder<'a>,
     account: Option<u64>,
@@ -85,6 +99,11 @@ impl<'a> DemandScan<'a> {
             Opcode::VERIFY | Opcode::NVERIFY => self.skip::<v4::Verify>(),
             Opcode::SEQUENCE => self.skip::<v4::Sequence>(),
             Opcode::RECLAIM_COMPLETE => self.skip::<v4::ReclaimComplete>(),
+            Opcode::SETCLIENTID => self.skip::<v4::SetClientId>(),
+            Opcode::SETCLIENTID_CONFIRM => self.skip::<v4::SetClientIdConfirm>(),
+            Opcode::RENEW => self.skip::<v4::Renew>(),
+            Opcode::RELEASE_LOCKOWNER => self.skip::<v4::ReleaseLockOwner>(),
+            Opcode::OPEN_CONFIRM => self.skip::<v4::OpenConfirm>(),
             Opcode::OPEN => self.skip::<v4::Open>(),
             Opcode::OPEN_DOWNGRADE => self.skip::<v4::OpenDowngrade>(),
             Opcode::CLOSE => self.skip::<v4::Close>(),

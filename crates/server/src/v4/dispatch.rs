@@ -47,7 +47,13 @@ impl Compound<'_> {
             }};
         }
 
+        let is_minor0 = self.minor_version == 0;
         match opcode {
+            Opcode::SETCLIENTID if is_minor0 => change_now!(set_client_id),
+            Opcode::SETCLIENTID_CONFIRM if is_minor0 => change!(set_client_id_confirm),
+            Opcode::RENEW if is_minor0 => run_now!(renew),
+            Opcode::RELEASE_LOCKOWNER if is_minor0 => change!(release_lock_owner),
+
             Opcode::SEQUENCE => run_now!(sequence),
             Opcode::EXCHANGE_ID => change_now!(exchange_id),
             Opcode::CREATE_SESSION => change_now!(create_session),
@@ -108,8 +114,8 @@ impl Compound<'_> {
             Opcode::SETXATTR => change!(set_xattr),
             Opcode::REMOVEXATTR => change!(remove_xattr),
 
-            // The operations that only NFSv4.0 has, and the optional ones such as pNFS and named
-            // attributes.
+            // NFSv4.0's own operations in a later version, and the optional ones such as pNFS and
+            // named attributes.
             _ => Err(Status::NOTSUPP.into()),
         }
     }

@@ -9,25 +9,28 @@ use std::time::Instant;
 use flitfs_nfs::v4::{self, CompoundResults, NfsStat, OpResult, Opcode, Status};
 use flitfs_rpc::Refusal;
 use flitfs_rpc::server::Call;
+use flitfs_runtime::pin_in_place;
 use flitfs_xdr::Message;
 
 use super::session::SequenceOutcome;
-use super::{Compound, OpFailure, OpReply, V4};
+use super::{Compound, OpFailure, OpReply, V4, minor0};
 use crate::export::RequestContext;
 use crate::metrics::Event;
+use crate::reply_cache::ConnectionId;
 
 impl<'a> Compound<'a> {
     pub(super) async fn serve(
         v4: &'a V4,
         request: &'a RequestContext<'a>,
+        connection: ConnectionId,
         call: &'a Call<'a>,
         out: &'a mut Message,
     ) -> Result<(), Refusal> {
         let mut arguments = call.arguments.clone();
         let header: v4::Compound = arguments.decode()?;
-        if !MINOR_VERSIONS.contains(&header.minor_version) {
+        if header.minor_version > MINOR_VERSION_MAX {
             request.log_refusal(format_args!(
-                "NFSv4.{} is not served; mount with vers=4.2, 4.1 or 3",
+                "NFSv4.{} is not served; mount with vers=4.2, 4.1, 4.0 or 3",
                 header.minor_version
             ));
             out.put(&CompoundResults {
@@ -47,14 +50,20 @@ impl<'a> Compound<'a> {
             current: None,
             saved: None,
             sequence_outcome: None,
+            caller: None,
+            change: None,
+            has_changed: false,
             arguments,
             out,
         };
+        if header.minor_version == 0 {
+            return pin_in_place(|| compound.run_once(header.tag, connection)).await;
+        }
         compound.run_all(header.tag).await;
         Ok(())
     }
 
-    async fn run_all(&mut self, tag: &[u8]) {
+    pub(super) async fn run_all(&mut self, tag: &[u8]) {
         let start = self.out.position();
         let count_at = self.out.put(&0u32).put(tag).position();
         self.out.put(&0u32);
@@ -107,8 +116,12 @@ impl<'a> Compound<'a> {
     }
 
     async fn run_operation(&mut self, opcode: Opcode) -> OpReply {
-        self.check_position(opcode)?;
-        self.dispatch(opcode).await?;
+        if self.minor_version == 0 {
+            self.run_minor0(opcode).await?;
+        } else {
+            self.check_position(opcode)?;
+            self.dispatch(opcode).await?;
+        }
         self.check_reply_room(0)
     }
 
@@ -131,7 +144,10 @@ impl<'a> Compound<'a> {
     }
 
     fn put_failure(&mut self, opcode: Opcode, failure: &OpFailure) -> NfsStat {
-        let status = failure.status();
+        let status = match self.minor_version {
+            0 => minor0::status(opcode, failure),
+            _ => failure.status(),
+        };
         tracing::debug!("{opcode:?} from {}: {status:?}", self.request.client());
         if let OpFailure::Full(limit) = failure {
             self.request.log_refusal(limit);
@@ -152,7 +168,7 @@ impl<'a> Compound<'a> {
     }
 }
 
-const MINOR_VERSIONS: [u32; 2] = [1, 2];
+const MINOR_VERSION_MAX: u32 = 2;
 /// The operations that may stand alone, without a SEQUENCE.
 const SESSIONLESS: [Opcode; 5] = [
     Opcode::EXCHANGE_ID,

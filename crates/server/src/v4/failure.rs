@@ -10,7 +10,7 @@ use crate::state::{self, Limit, limits};
 /// An operation's results, or why it failed.
 pub(super) type OpReply<T = ()> = Result<T, OpFailure>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum OpFailure {
     Status(Status),
     /// A limit was reached. The client gets `NOSPC`, and the limit is logged.

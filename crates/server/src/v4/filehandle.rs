@@ -37,6 +37,9 @@ impl Compound<'_> {
     }
 
     pub(super) fn restore_fh(&mut self, (): ()) -> OpReply {
+        if self.saved.is_none() && self.minor_version == 0 {
+            return Err(Status::RESTOREFH.into());
+        }
         self.current = Some(*self.saved()?);
         Ok(())
     }
@@ -62,7 +65,10 @@ impl Compound<'_> {
     ) -> OpReply<&'static [Flavor<'static>]> {
         let dir = self.resolve_current().await?;
         let found = self.request.lookup(&dir, convert::name(name)?).await?;
-        self.current = None;
+        // Only since NFSv4.1 does this use the current filehandle up.
+        if self.minor_version > 0 {
+            self.current = None;
+        }
         Ok(self.flavors(&found.id))
     }
 

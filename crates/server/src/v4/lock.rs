@@ -40,7 +40,8 @@ impl Compound<'_> {
             request_context: self.request,
             file: &authorized.file,
             wanted,
-            waits: is_blocking && !call.reclaim,
+            // NFSv4.0 has no way to tell a client that a lock is free.
+            waits: is_blocking && !call.reclaim && self.minor_version > 0,
             is_reclaim: call.reclaim,
         };
         let outcome = state.lock(client, lookup, new_owner, &request).await;

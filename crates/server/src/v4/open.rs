@@ -248,7 +248,7 @@ impl Compound<'_> {
             change: self.end_change(change).await,
             is_new: true,
             must_truncate: false,
-            set: convert::applied(asked, &entry.attributes) | verifier_attributes,
+            set: entry.set | verifier_attributes,
         })
     }
 

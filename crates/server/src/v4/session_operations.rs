@@ -1,5 +1,7 @@
 //! The operations on client IDs and sessions.
 
+use std::sync::Arc;
+
 use flitfs_nfs::v4::{
     BackchannelCtl, BindConnToSession, CallbackSecurity, CreateSession, CreateSessionOk,
     DestroyClientId, DestroySession, Direction, ExchangeId, ExchangeIdOk, GrantedProtection,
@@ -10,7 +12,7 @@ use parking_lot::RwLock;
 use super::convert::owner_name;
 use super::session::ClientTable;
 use super::{Compound, OpFailure, OpReply};
-use crate::state::{ClientName, ServerOwner, principal};
+use crate::state::{Client, ClientName, ServerOwner, principal};
 
 impl<'a> Compound<'a> {
     pub(super) fn sequence(&mut self, call: Sequence) -> OpReply<SequenceOk> {
@@ -82,6 +84,7 @@ impl<'a> Compound<'a> {
         let state = self.state();
         let principal = principal(self.call.credential);
         let host = self.request.client();
+        let mut client = None;
         let (results, replaced) = loop {
             let mut clients = self.clients().write();
             let now = state.now();
@@ -89,7 +92,7 @@ impl<'a> Compound<'a> {
             if let Ok((results, _)) = &created
                 && let Ok(session) = clients.session(&results.session)
             {
-                state.start_lease(&session.client);
+                state.start_lease(client.insert(session.client.clone()));
                 // A retry may come on a new connection, which the client then assumes to be bound.
                 session.set_callbacks(&call.callbacks);
                 let carries_callbacks = results.flags & CreateSession::CONN_BACK_CHAN != 0;
@@ -101,16 +104,26 @@ impl<'a> Compound<'a> {
                 created => break created?,
             }
         };
+        self.end_replaced(replaced);
+        let namesake = client.and_then(|client| self.v4.minor0.clients.read().named(&client.name));
+        self.end_replaced(namesake);
+        Ok(results)
+    }
+
+    /// Ends a client whose name a newly confirmed one has taken. The two may differ in their minor
+    /// versions (§2.4.1), since a name has only one recovery record.
+    pub(super) fn end_replaced(&self, replaced: Option<Arc<Client>>) {
+        let state = self.state();
         if let Some(client) = replaced {
             if state.stateids().holds_any(client.id) {
                 let name = client.name.owner.escape_ascii();
+                let host = self.request.client();
                 tracing::warn!(
                     "client \"{name}\" restarted, or {host} took its name; its files are closed"
                 );
             }
             state.end_client(&client);
         }
-        Ok(results)
     }
 
     /// §18.34. A connection may carry calls whichever direction it is bound for.

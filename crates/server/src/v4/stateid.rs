@@ -1,7 +1,9 @@
 //! How operations use a stateid, and TEST_STATEID and FREE_STATEID (RFC 8881 §8.2).
 
+use std::sync::Arc;
+
 use flitfs_fs::Error;
-use flitfs_nfs::v4::{FreeStateid, NfsStat, Stateid, Status, TestStateid};
+use flitfs_nfs::v4::{ClientId, FreeStateid, NfsStat, Stateid, Status, TestStateid};
 
 use super::compound::Filehandle;
 use super::{Compound, OpFailure, OpReply, convert};
@@ -19,8 +21,10 @@ impl Compound<'_> {
         let file = self.request.resolve(id).await;
         // Linux puts a GETATTR ahead of CLOSE. That fails from now on, so the CLOSE would never
         // run.
-        if let (Err(Error::Stale), Ok(client)) = (&file, self.client()) {
-            Box::pin(self.state().close_stale(client.id, id)).await;
+        if let Err(Error::Stale) = file {
+            for client in self.possible_callers(&id) {
+                Box::pin(self.state().close_stale(client, id)).await;
+            }
             return Err(Error::Stale.into());
         }
         Ok(file?)
@@ -62,7 +66,7 @@ impl Compound<'_> {
         let state = self.state();
         let client = self.client()?;
         state
-            .evict_share_blockers(client, lookup.file, io.share())
+            .evict_share_blockers(Some(client), lookup.file, io.share())
             .await?;
         Ok(state.stateids().file_for_io(lookup, io)?)
     }
@@ -79,9 +83,8 @@ impl Compound<'_> {
         if !bypasses_shares {
             state.recovery.enforce_grace(io.conflicting_level()).await?;
             if state.stateids().check_shares(&id, io).is_err() {
-                state
-                    .evict_share_blockers(self.client()?, id, io.share())
-                    .await?;
+                let client = self.client().ok().map(Arc::as_ref);
+                state.evict_share_blockers(client, id, io.share()).await?;
                 state.stateids().check_shares(&id, io)?;
             }
         }
@@ -90,13 +93,21 @@ impl Compound<'_> {
 
     /// Resolves the current file for COMMIT, which has no stateid to show that it is open.
     pub(super) async fn resolve_for_commit(&self) -> OpReply<Object> {
-        let client = self.client()?.id;
         let id = self.current()?.id;
         let user = self.request.uid(&id);
-        let authorized = self.state().stateids().file_for_commit(client, &id, user);
-        match authorized {
+        let opened_by = |client| self.state().stateids().file_for_commit(client, &id, user);
+        match self.possible_callers(&id).into_iter().find_map(opened_by) {
             Some(authorized) => self.resolve_authorized(&authorized).await,
             None => self.resolve_regular(id).await,
+        }
+    }
+
+    /// The clients whose opens of `file` an operation without a stateid may count as its own. In
+    /// NFSv4.0 such an operation names no client, so it goes by the caller's host.
+    fn possible_callers(&self, file: &FileId) -> Vec<ClientId> {
+        match self.client() {
+            Ok(client) => vec![client.id],
+            Err(_) => self.holders_on_host(file),
         }
     }
 
@@ -158,8 +169,12 @@ impl Compound<'_> {
         filehandle: &Filehandle,
         stateid: Stateid,
     ) -> Result<StateidLookup, Status> {
+        let client = match self.minor_version {
+            0 => self.client_named_by(stateid)?,
+            _ => self.client()?.id,
+        };
         Ok(StateidLookup {
-            client: self.client()?.id,
+            client,
             file: filehandle.id,
             stateid: substitute_current(Some(filehandle), stateid)?,
         })

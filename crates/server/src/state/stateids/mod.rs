@@ -10,19 +10,24 @@
 mod delegations;
 mod inventory;
 mod opens;
+mod owners;
 mod shares;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use flitfs_nfs::v4::Stateid;
+use siphasher::sip::SipHasher24;
 
 pub(crate) use self::delegations::NoDelegation;
 use self::delegations::RecentRecalls;
 pub(super) use self::delegations::{Delegation, Recall};
 use self::opens::OpenState;
 pub(crate) use self::opens::{AuthorizedFile, OpenRequest};
+use self::owners::OwnerIndex;
+pub(crate) use self::owners::{OwnerId, OwnerKind};
 use self::shares::ShareCounts;
 pub(crate) use self::shares::{IoKind, Share};
 use super::client::{Client, ClientId};
@@ -33,7 +38,8 @@ use crate::export::{FileId, OpenFile};
 pub(crate) struct StateidTable {
     /// The first bytes of every stateid, which differ for each run of the server.
     boot_id: [u8; 4],
-    last_number: StateidNumber,
+    secret: SipHasher24,
+    numbers_made: u64,
     entries: foldhash::HashMap<StateidNumber, StateidEntry>,
     clients: foldhash::HashMap<ClientId, ClientStateids>,
     files: foldhash::HashMap<FileId, FileStateids>,
@@ -42,8 +48,9 @@ pub(crate) struct StateidTable {
     recent_recalls: RecentRecalls,
 }
 
-/// The last bytes of a stateid. A number is never used twice, and is valid only in the sessions of
-/// its own client.
+/// The last bytes of a stateid. They must not be guessed, because in NFSv4.0 a stateid is enough to
+/// act as its client. The upper half is that of the client's ID, which cannot be guessed either,
+/// and the lower half is random.
 type StateidNumber = u64;
 
 /// What one stateid stands for.
@@ -103,10 +110,8 @@ impl StateidEntry {
 #[derive(Default)]
 struct ClientStateids {
     numbers: foldhash::HashSet<StateidNumber>,
-    /// The open stateids, by file and open owner.
-    opens: HashMap<(FileId, Arc<[u8]>), StateidNumber>,
-    /// The lock stateids, by file and lock owner.
-    lock_stateids: HashMap<(FileId, Arc<[u8]>), StateidNumber>,
+    opens: OwnerIndex,
+    lock_stateids: OwnerIndex,
     denying_opens: usize,
     delegations: usize,
     revoked: usize,
@@ -128,10 +133,13 @@ struct FileStateids {
 }
 
 impl StateidTable {
-    pub(super) fn new(boot_id: [u8; 4]) -> Self {
+    pub(super) fn new(random: [u8; 20]) -> Self {
+        let [secret @ .., _, _, _, _] = random;
+        let [.., a, b, c, d] = random;
         Self {
-            boot_id,
-            last_number: 0,
+            boot_id: [a, b, c, d],
+            secret: SipHasher24::new_with_key(&secret),
+            numbers_made: 0,
             entries: Default::default(),
             clients: Default::default(),
             files: Default::default(),
@@ -142,6 +150,23 @@ impl StateidTable {
 
     pub(crate) fn holds_any(&self, client: ClientId) -> bool {
         self.clients.contains_key(&client)
+    }
+
+    /// Whether `stateid` starts as all those of this run of the server do.
+    pub(crate) fn is_from_this_run(&self, stateid: Stateid) -> bool {
+        stateid.other.starts_with(&self.boot_id)
+    }
+
+    /// The clients that first called from `host`, and have a stateid for `file`.
+    pub(crate) fn holders_at(&self, host: IpAddr, file: &FileId) -> Vec<ClientId> {
+        let file = self.files.get(file).into_iter();
+        let mut holders: Vec<_> = file
+            .flat_map(|file| &file.numbers)
+            .filter(|(_, number)| self.entries[number].client.host == host)
+            .map(|&(client, _)| client)
+            .collect();
+        holders.dedup();
+        holders
     }
 
     pub(super) fn holds(&self, client: ClientId, file: &FileId) -> bool {
@@ -166,7 +191,7 @@ impl StateidTable {
             None => ReclaimLevel::Nothing,
             // The client may believe that it still has what was revoked (§8.4.3).
             Some(holder) if holder.revoked > 0 => ReclaimLevel::Nothing,
-            Some(holder) if holder.denying_opens + holder.lock_stateids.len() > 0 => {
+            Some(holder) if holder.denying_opens > 0 || !holder.lock_stateids.is_empty() => {
                 ReclaimLevel::Locks
             }
             Some(holder) if holder.delegations > 0 => ReclaimLevel::Delegations,
@@ -219,7 +244,7 @@ impl StateidTable {
     ) -> Result<(StateidNumber, &StateidEntry)> {
         let number = number(stateid);
         let entry = self.entries.get(&number).ok_or(Error::BadStateid)?;
-        if !stateid.other.starts_with(&self.boot_id) || entry.client.id != client {
+        if !self.is_from_this_run(stateid) || entry.client.id != client {
             return Err(Error::BadStateid);
         }
         if matches!(entry.kind, StateidKind::Revoked) {
@@ -270,22 +295,32 @@ impl StateidTable {
     }
 
     fn add(&mut self, client: &Arc<Client>, file: FileId, kind: StateidKind) -> StateidNumber {
-        self.last_number += 1;
+        let number = self.new_number(client.id);
         let entry = StateidEntry {
             client: client.clone(),
             file,
             seqid: 0,
             kind,
         };
-        self.attach(self.last_number, entry);
-        self.last_number
+        self.attach(number, entry);
+        number
+    }
+
+    fn new_number(&mut self, client: ClientId) -> StateidNumber {
+        loop {
+            self.numbers_made += 1;
+            let random = self.secret.hash(&self.numbers_made.to_be_bytes());
+            let number = (client & CLIENT_BITS) | (random & !CLIENT_BITS);
+            if !self.entries.contains_key(&number) {
+                return number;
+            }
+        }
     }
 
     fn remove(&mut self, number: StateidNumber) -> StateidEntry {
         let entry = self.detach(number);
         if let StateidKind::Locks { open, .. } = entry.kind
-            && let Some(StateidKind::Open(open)) =
-                self.entries.get_mut(&open).map(|entry| &mut entry.kind)
+            && let Some(open) = self.open_mut(open)
         {
             open.lock_stateids.remove(&number);
         }
@@ -306,12 +341,12 @@ impl StateidTable {
         }
         match &entry.kind {
             StateidKind::Open(open) => {
-                holder.opens.insert((id, open.owner.clone()), number);
+                holder.opens.insert(&open.owner, id, number);
                 holder.denying_opens += usize::from(open.share.denies());
                 file.shares.add(open.share);
             }
             StateidKind::Locks { owner, .. } => {
-                holder.lock_stateids.insert((id, owner.clone()), number);
+                holder.lock_stateids.insert(owner, id, number);
             }
             StateidKind::Delegation(_) => {
                 holder.delegations += 1;
@@ -338,12 +373,12 @@ impl StateidTable {
         }
         match &entry.kind {
             StateidKind::Open(open) => {
-                holder.opens.remove(&(id, open.owner.clone()));
+                holder.opens.remove(&open.owner, &id);
                 holder.denying_opens -= usize::from(open.share.denies());
                 file.shares.subtract(open.share);
             }
             StateidKind::Locks { owner, .. } => {
-                holder.lock_stateids.remove(&(id, owner.clone()));
+                holder.lock_stateids.remove(owner, &id);
             }
             StateidKind::Delegation(_) => {
                 holder.delegations -= 1;
@@ -386,7 +421,16 @@ pub(crate) struct StateidLookup {
     pub(crate) stateid: Stateid,
 }
 
+/// Whether `stateid` has the part of `client`'s ID that all its stateids have. This can be asked
+/// after the stateid has left the table.
+pub(crate) fn may_be_stateid_of(client: ClientId, stateid: Stateid) -> bool {
+    number(stateid) & CLIENT_BITS == client & CLIENT_BITS
+}
+
 fn number(stateid: Stateid) -> StateidNumber {
     let [_, _, _, _, number @ ..] = stateid.other;
     StateidNumber::from_be_bytes(number)
 }
+
+/// The bits of a [`StateidNumber`] that come from its client's ID.
+const CLIENT_BITS: u64 = u64::MAX << 32;

@@ -18,6 +18,8 @@ pub(super) struct OpenState {
     pub(super) writer: Option<AuthorizedFile>,
     /// The lock stateids that were made under this open.
     pub(super) lock_stateids: foldhash::HashSet<StateidNumber>,
+    /// Whether an NFSv4.0 client has yet to send OPEN_CONFIRM.
+    pub(super) awaits_confirmation: bool,
 }
 
 /// An open file, and the user who passed the permission check for it. Any user of a client can
@@ -90,16 +92,16 @@ impl StateidTable {
         if opening.client.lease.has_ended() {
             return Err(Error::Expired);
         }
-        let key = (opening.file, opening.owner.into());
         let holder = self.clients.get(&opening.client.id);
-        let known = holder.and_then(|holder| holder.opens.get(&key)).copied();
+        let known = holder.and_then(|holder| holder.opens.get(opening.owner, &opening.file));
         let number = known.unwrap_or_else(|| {
             let open = OpenState {
-                owner: key.1,
+                owner: opening.owner.into(),
                 share: Share::default(),
                 reader: None,
                 writer: None,
                 lock_stateids: Default::default(),
+                awaits_confirmation: false,
             };
             self.add(opening.client, opening.file, StateidKind::Open(open))
         });
@@ -115,6 +117,20 @@ impl StateidTable {
             }
             displaced
         })
+    }
+
+    pub(in crate::state) fn require_confirmation(&mut self, lookup: StateidLookup) -> Result {
+        let number = self.find_open(lookup)?.0;
+        if let Some(open) = self.open_mut(number) {
+            open.awaits_confirmation = true;
+        }
+        Ok(())
+    }
+
+    pub(in crate::state) fn confirm_open(&mut self, lookup: StateidLookup) -> Result<Stateid> {
+        let number = self.find_open(lookup)?.0;
+        let (stateid, ()) = self.change_open(number, |open| open.awaits_confirmation = false)?;
+        Ok(stateid)
     }
 
     /// Narrows an open to `share`. If `reading` is given, it replaces the file that the open reads
@@ -280,17 +296,15 @@ impl StateidTable {
             owner: owner.name.clone(),
         };
         let number = self.add(&owner.client, lookup.file, kind);
-        if let Some(StateidKind::Open(open)) =
-            self.entries.get_mut(&open).map(|entry| &mut entry.kind)
-        {
+        if let Some(open) = self.open_mut(open) {
             open.lock_stateids.insert(number);
         }
         self.increment_seqid(number)
     }
 
-    fn lock_number(&self, lookup: StateidLookup, name: &Arc<[u8]>) -> Option<StateidNumber> {
+    fn lock_number(&self, lookup: StateidLookup, name: &[u8]) -> Option<StateidNumber> {
         let lock_stateids = &self.clients.get(&lookup.client)?.lock_stateids;
-        lock_stateids.get(&(lookup.file, name.clone())).copied()
+        lock_stateids.get(name, &lookup.file)
     }
 
     fn change_open<T>(
@@ -310,6 +324,14 @@ impl StateidTable {
     fn find_open(&self, lookup: StateidLookup) -> Result<(StateidNumber, &OpenState)> {
         let number = self.find(lookup)?.0;
         Ok((number, self.open_by_number(number)?))
+    }
+
+    /// An open, for a change that the indexes do not depend on.
+    pub(super) fn open_mut(&mut self, number: StateidNumber) -> Option<&mut OpenState> {
+        match &mut self.entries.get_mut(&number)?.kind {
+            StateidKind::Open(open) => Some(open),
+            _ => None,
+        }
     }
 
     fn open_by_number(&self, number: StateidNumber) -> Result<&OpenState> {

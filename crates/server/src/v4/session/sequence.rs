@@ -9,8 +9,7 @@ use flitfs_xdr::Message;
 
 use super::slots::{RequestFingerprint, SlotLookup};
 use super::{SEQUENCE_BYTES, Session, Sessions};
-use crate::export::FileId;
-use crate::state::{self, Client, RunningChange};
+use crate::state::{self, Client};
 
 /// What SEQUENCE found out about its COMPOUND.
 pub(in crate::v4) enum SequenceOutcome {
@@ -31,7 +30,6 @@ pub(in crate::v4) struct SlotGuard {
     fingerprint: RequestFingerprint,
     cache_this: bool,
     is_finished: bool,
-    change: Option<RunningChange>,
 }
 
 impl Sessions {
@@ -88,7 +86,6 @@ impl Sessions {
                     fingerprint,
                     cache_this: request.cache_this,
                     is_finished: false,
-                    change: None,
                 })
             }
         };
@@ -113,16 +110,6 @@ impl Sessions {
 impl SlotGuard {
     pub(in crate::v4) fn client(&self) -> &Arc<Client> {
         &self.session.client
-    }
-
-    /// Counts the running operation as a change to `file`, until the next change or the end of the
-    /// call.
-    pub(in crate::v4) fn begin_change(&mut self, file: Option<&FileId>) -> state::Result {
-        self.change = match file {
-            Some(file) => Some(self.client().begin_change(file)?),
-            None => None,
-        };
-        Ok(())
     }
 
     /// The longest reply that this call may have, with its RPC header.

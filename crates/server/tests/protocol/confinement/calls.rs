@@ -1,5 +1,8 @@
 //! A table of every call that takes a handle or a name, each as a function of its target.
 
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use bytes::Bytes;
 use flitfs_nfs::nfsacl::{self, Acls, Entry};
 use flitfs_nfs::v3::{self, Handle, Special};
@@ -8,10 +11,11 @@ use flitfs_nfs::v4::{self, Bitmap, Claim, Opcode, Open, Stateid, Status};
 use self::Effect::*;
 use super::client::{Client, Outcome};
 use super::sandbox::{Sandbox, targets};
-use super::{Route, transports};
+use super::{Route, VERSIONS, Version, transports};
 use crate::harness::{at, mode, size, write_call};
-use crate::v4::harness::{Ops, fh, list, read, write};
+use crate::v4::harness::{Connection, Ops, Session, fh, list, read, write};
 
+#[derive(Clone, Copy)]
 pub(super) struct Call {
     /// The procedure or operation, and after a space which variant of it.
     pub(super) label: &'static str,
@@ -99,7 +103,9 @@ pub(super) const V4: &[Call] = &[
     on_file("SEEK", Reads, |c, t| c.v4(t.handle, v4::Seek { stateid: ANYONE, offset: 0, what: v4::Content::Hole })),
     on_file("GETXATTR", Reads, |c, t| c.v4(t.handle, v4::GetXattr(b"x"))),
     on_file("LISTXATTRS", Reads, |c, t| c.v4(t.handle, v4::ListXattrs { cookie: 0, maxcount: 999 })),
-    on_file("LOCKT", Reads, |c, t| c.v4(t.handle, v4::LockTest { kind: v4::LockKind::Read, range: RANGE, owner: OWNER })),
+    on_file("LOCKT", Reads, |c, t| {
+        c.v4(t.handle, v4::LockTest { kind: v4::LockKind::Read, range: RANGE, owner: owner(c, b"owner") })
+    }),
     on_file("OPEN to read", Reads, |c, t| open(c, t, Open::READ, None, Claim::Fh)),
     on_file("OPEN to write", Changes, |c, t| open(c, t, Open::WRITE, None, Claim::Fh)),
     on_file("SETATTR mode", Changes, |c, t| set4(c, t, v4::Attributes { mode: Some(0o777), ..Default::default() })),
@@ -123,10 +129,12 @@ pub(super) const V4: &[Call] = &[
     on_name("LOOKUP", Reads, |c, t| c.compound(Ops::on(fh(t.handle)).op(v4::Lookup(t.name())).op(v4::GetAttr(ATTRIBUTES)))),
     on_name("SECINFO", Reads, |c, t| c.v4(t.handle, v4::SecInfo(t.name()))),
     on_name("OPEN by name", Reads, |c, t| open(c, t, Open::READ, None, Claim::Null(t.name()))),
+    on_name("OPEN by name, to write", Changes, |c, t| open(c, t, Open::WRITE, None, Claim::Null(t.name()))),
     on_name("OPEN unchecked", Changes, |c, t| create4(c, t, Open::BOTH, v4::CreateHow::Unchecked(truncation()))),
     on_name("OPEN unchecked, to read", Changes, |c, t| create4(c, t, Open::READ, v4::CreateHow::Unchecked(truncation()))),
     on_name("OPEN guarded", Changes, |c, t| create4(c, t, Open::READ, v4::CreateHow::Guarded(Default::default()))),
-    on_name("OPEN exclusive", Changes, |c, t| create4(c, t, Open::READ, v4::CreateHow::Exclusive41([1; 8], Default::default()))),
+    on_name("OPEN exclusive", Changes, |c, t| create4(c, t, Open::READ, v4::CreateHow::Exclusive([1; 8]))),
+    on_name("OPEN exclusive, with attributes", Changes, |c, t| create4(c, t, Open::READ, v4::CreateHow::Exclusive41([1; 8], Default::default()))),
     on_name("CREATE directory", Changes, |c, t| make(c, t, v4::CreateKind::Directory)),
     on_name("CREATE symlink", Changes, |c, t| make(c, t, v4::CreateKind::Symlink(Bytes::from(ESCAPE).into()))),
     on_name("CREATE FIFO", Changes, |c, t| make(c, t, v4::CreateKind::Fifo)),
@@ -135,6 +143,21 @@ pub(super) const V4: &[Call] = &[
     on_name("RENAME to", Changes, |c, t| c.v4_between(t.own_dir, t.handle, v4::Rename { from: b"spare", to: t.name() })),
     on_name("REMOVE", Changes, |c, t| c.v4(t.handle, v4::Remove(t.name()))),
 ];
+
+/// The calls of [`V4`] that NFSv4.0 has.
+pub(super) static V40: LazyLock<Vec<Call>> = LazyLock::new(|| {
+    let later_forms = [
+        "OPEN to read",
+        "OPEN to write",
+        "OPEN exclusive, with attributes",
+    ];
+    let is_in_4_0 = |call: &&Call| {
+        let mut opcodes = (0..=Opcode::RELEASE_LOCKOWNER.0).map(Opcode);
+        opcodes.any(|opcode| opcode.name() == Some(call.operation()))
+            && !later_forms.contains(&call.label)
+    };
+    V4.iter().filter(is_in_4_0).copied().collect()
+});
 
 impl Call {
     fn operation(&self) -> &'static str {
@@ -200,18 +223,35 @@ fn open(
     create: Option<v4::CreateHow>,
     claim: Claim,
 ) -> Outcome {
-    let seqid = 0;
-    let stateid = Stateid::CURRENT;
+    static OWNERS: AtomicU32 = AtomicU32::new(0);
+    let name = OWNERS.fetch_add(1, Relaxed).to_be_bytes();
+    let is_minor0 = client.route.version == Version::V40;
     let ops = Ops::on(fh(target.handle)).op(Open {
-        seqid,
-        access: access | Open::WANT_NO_DELEG,
+        seqid: 0,
+        access: access | if is_minor0 { 0 } else { Open::WANT_NO_DELEG },
         deny: 0,
-        owner: OWNER,
+        owner: owner(client, &name),
         create,
         claim,
     });
-    let ops = ops.op(v4::GetAttr(ATTRIBUTES));
-    client.compound(ops.op(v4::Close { seqid, stateid }))
+    let mut results = client.results(ops.op(v4::GetFh).op(v4::GetAttr(ATTRIBUTES)))?;
+    let mut stateid = results.skip::<v4::PutFh>().next::<Open>()?.stateid;
+    let file = results.next::<v4::GetFh>()?;
+    let session = &client.session;
+    if is_minor0 {
+        stateid = session
+            .on(file, v4::OpenConfirm { stateid, seqid: 1 })
+            .unwrap();
+    }
+    session.on(file, v4::Close { seqid: 2, stateid }).unwrap();
+    Ok(())
+}
+
+fn owner<'a>(client: &Client, name: &'a [u8]) -> v4::StateOwner<'a> {
+    v4::StateOwner {
+        client: client.id,
+        owner: name,
+    }
 }
 
 fn create4(client: &Client, target: Target, access: u32, how: v4::CreateHow) -> Outcome {
@@ -269,10 +309,6 @@ pub(super) const ESCAPE: &str = "../../outside/file";
 
 const ATTRIBUTES: Bitmap = Bitmap::of(&[Bitmap::FILEHANDLE, Bitmap::TIME_MODIFY]);
 const ANYONE: Stateid = Stateid::ANONYMOUS;
-const OWNER: v4::StateOwner = v4::StateOwner {
-    client: 0,
-    owner: b"owner",
-};
 const RANGE: v4::LockRange = v4::LockRange {
     offset: 0,
     length: 1,
@@ -293,7 +329,7 @@ const WHOLE: v4::Transfer = v4::Transfer {
 /// If a call always failed, its refusals in the other tests would prove nothing.
 #[test]
 fn each_call_succeeds_where_it_is_allowed() {
-    for version in [3, 4] {
+    for version in VERSIONS {
         let sandbox = Sandbox::new();
         let transport = transports()[0];
         let (_server, client) = sandbox.start(Route { transport, version });
@@ -315,7 +351,7 @@ fn each_call_succeeds_where_it_is_allowed() {
                 outcome.is_ok() || is_optional && outcome == Err(Status::NOTSUPP)
             };
             let mut targets = targets(&client, &dir).into_iter();
-            assert!(targets.any(works), "v{version} {}", call.label);
+            assert!(targets.any(works), "{version:?} {}", call.label);
         }
     }
 }
@@ -329,20 +365,26 @@ fn the_table_of_calls_has_every_procedure_and_operation() {
 
     let without_effect_on_files = "PUTFH PUTROOTFH PUTPUBFH GETFH SAVEFH RESTOREFH SEQUENCE \
         EXCHANGE_ID CREATE_SESSION BIND_CONN_TO_SESSION BACKCHANNEL_CTL DESTROY_SESSION \
-        DESTROY_CLIENTID RECLAIM_COMPLETE SET_SSV TEST_STATEID FREE_STATEID";
-    let only_after_an_open = "CLOSE OPEN_DOWNGRADE DELEGRETURN LOCK LOCKU";
+        DESTROY_CLIENTID RECLAIM_COMPLETE SET_SSV TEST_STATEID FREE_STATEID SETCLIENTID \
+        SETCLIENTID_CONFIRM RENEW RELEASE_LOCKOWNER";
+    let only_after_an_open = "CLOSE OPEN_CONFIRM OPEN_DOWNGRADE DELEGRETURN LOCK LOCKU";
     let exempt = [without_effect_on_files, only_after_an_open].join(" ");
     let mut known = Vec::from_iter(exempt.split(' '));
     for call in V4 {
         known.push(call.operation());
     }
-    let (_server, _, session) = crate::v4::harness::start();
+    let (server, _, session) = crate::v4::harness::start();
+    let minor0 = Session::minor0(Connection::tcp(&server));
     for opcode in (0..200).map(Opcode) {
         if opcode.name().is_some_and(|name| !known.contains(&name)) {
-            let status = session
-                .run(Ops::on(session.root()).raw(opcode, &()))
-                .status();
-            assert_eq!(status, Err(Status::NOTSUPP), "add {opcode:?} to `V4`");
+            for session in [&session, &minor0] {
+                if opcode.is_defined_in(session.connection.minor_version) {
+                    let status = session
+                        .run(Ops::on(session.root()).raw(opcode, &()))
+                        .status();
+                    assert_eq!(status, Err(Status::NOTSUPP), "add {opcode:?} to `V4`");
+                }
+            }
         }
     }
 }

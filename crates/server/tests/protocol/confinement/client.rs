@@ -1,4 +1,4 @@
-//! A client of either version, which searches every reply for secrets.
+//! A client of any version, which searches every reply for secrets.
 
 use std::cell::OnceCell;
 
@@ -9,11 +9,11 @@ use flitfs_rpc::{Credential, Refusal, SysCredential};
 use flitfs_server::{Server, User};
 use flitfs_test_support::eventually;
 
-use super::Route;
 use super::calls::{self, Call, Target};
 use super::sandbox::SECRET;
+use super::{Route, Version};
 use crate::harness::{at, procedure};
-use crate::v4::harness::{Connection, Ops, Results, Session, block_on, fh};
+use crate::v4::harness::{Connection, Ops, Results, Session, block_on, fh, set_client_id};
 
 /// The versions agree on the numbers of their statuses.
 pub(super) type Outcome = Result<(), Status>;
@@ -22,6 +22,8 @@ pub(super) struct Client {
     pub(super) route: Route,
     /// Even an NFSv3 client gets its root handle through a session, as MOUNT is not served on RDMA.
     pub(super) session: Session,
+    /// The client ID that NFSv4.0 needs. Later versions ignore it.
+    pub(super) id: v4::ClientId,
     pub(super) root: Handle,
     own: OnceCell<(Handle, Handle)>,
 }
@@ -34,11 +36,20 @@ impl Client {
             ..Config::default()
         };
         config.opa.udp_port = server.ports().opa.unwrap_or(0);
-        let session = Session::new(Connection::new(server, config));
+        let connection = Connection::new(server, config);
+        let (session, id) = if route.version == Version::V40 {
+            let session = Session::minor0(connection);
+            let given = session.connection.alone(set_client_id("a", 0)).unwrap();
+            session.connection.alone(given).unwrap();
+            (session, given.client)
+        } else {
+            (Session::new(connection), 0)
+        };
         let mut client = Self {
             route,
             root: Handle::new(session.root().as_bytes()).unwrap(),
             session,
+            id,
             own: OnceCell::new(),
         };
         client.claim(User::current(), &[]);
@@ -53,8 +64,9 @@ impl Client {
     /// Every call of this client's version.
     pub(super) fn calls(&self) -> &'static [Call] {
         match self.route.version {
-            3 => calls::V3,
-            _ => calls::V4,
+            Version::V3 => calls::V3,
+            Version::V40 => &calls::V40,
+            Version::V42 => calls::V4,
         }
     }
 
@@ -79,7 +91,7 @@ impl Client {
     /// In NFSv4, the name `..` is sent as LOOKUPP.
     pub(super) fn lookup(&self, dir: Handle, name: &str) -> Result<Handle, Status> {
         let found = match (self.route.version, name) {
-            (3, _) => {
+            (Version::V3, _) => {
                 let entry = at(dir, name);
                 return Ok(self.call(v3::Lookup { entry })?.object);
             }
@@ -103,10 +115,14 @@ impl Client {
     }
 
     pub(super) fn compound(&self, ops: Ops) -> Outcome {
+        self.results(ops).map(drop)
+    }
+
+    pub(super) fn results(&self, ops: Ops) -> Result<Results, Status> {
         retry_on_delay(|| {
-            let results: Results = self.session.run(ops.clone());
+            let results = self.session.run(ops.clone());
             assert_no_secret(results.rest.rest());
-            results.status()
+            results.status().map(|()| results)
         })
     }
 

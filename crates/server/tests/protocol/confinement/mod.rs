@@ -1,4 +1,4 @@
-//! What no client may reach or change, tried with every call, on every transport, in both versions.
+//! What no client may reach or change, tried with every call, on every transport, in every version.
 //!
 //! With an RDMA device's address in `FLITFS_DEVICE_ADDRESS`, the transport is verbs instead.
 
@@ -22,12 +22,21 @@ use crate::harness::builder;
 #[derive(Clone, Copy, Debug)]
 struct Route {
     transport: Transport,
-    version: u32,
+    version: Version,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Version {
+    V3,
+    V40,
+    V42,
+}
+
+const VERSIONS: [Version; 3] = [Version::V3, Version::V40, Version::V42];
 
 fn on_every_route(test: impl Fn(Route)) {
     for transport in transports() {
-        for version in [3, 4] {
+        for version in VERSIONS {
             let route = Route { transport, version };
             // Shown if the test fails.
             println!("{route:?}");

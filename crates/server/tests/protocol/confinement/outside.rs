@@ -26,7 +26,7 @@ fn dots_and_slashes_lead_nowhere() {
 
         let above = client.lookup(client.root, "..");
         let expected = match route.version {
-            3 => Ok(client.root),
+            super::Version::V3 => Ok(client.root),
             _ => Err(Status::NOENT),
         };
         assert_eq!(above, expected);

@@ -118,7 +118,7 @@ fn a_squashed_root_can_append_and_its_connection_lives_on() {
         client.claim(user(0), &[]);
         for offset in [8, 9] {
             let written = match route.version {
-                3 => client.v3(write_call(file, offset, b"!")),
+                super::Version::V3 => client.v3(write_call(file, offset, b"!")),
                 _ => client.v4(file, write(offset, b"!")),
             };
             assert_eq!(written, Ok(()));

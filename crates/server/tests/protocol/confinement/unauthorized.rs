@@ -66,9 +66,9 @@ fn another_local_user_gets_nothing() {
 #[ignore = "needs root, to become a second user"]
 fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
     for transport in [Transport::Tcp, Transport::Rdma(Provider::Iwarp)] {
-        for version in [3, 4] {
+        for version in super::VERSIONS {
             // Shown if the test fails.
-            println!("{transport} v{version}");
+            println!("{transport} {version:?}");
             let sandbox = Sandbox::new();
             let (server, client) = sandbox.start(Route { transport, version });
             let file = client.find("own/file");

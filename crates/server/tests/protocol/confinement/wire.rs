@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bytes::Bytes;
 use flitfs_nfs::v3::{self, Handle};
-use flitfs_nfs::v4::{self, Operation};
+use flitfs_nfs::v4::Operation;
 use flitfs_rpc::CallHeader;
 use flitfs_rpc::rdma::{self, Completion, Provider, Segment};
 use flitfs_rpc::rpcrdma::{Body, Chunk, ChunkLists, Header, ReadSegment};
@@ -14,9 +14,10 @@ use flitfs_server::{Server, Transport};
 use flitfs_test_support::{TIMEOUT, read_record, record};
 use flitfs_xdr::Message;
 
+use super::Version;
 use super::client::Client;
 use crate::harness::procedure;
-use crate::v4::harness::{COMPOUND_PROCEDURE, block_on, fh};
+use crate::v4::harness::{COMPOUND_PROCEDURE, Ops, block_on, fh};
 
 impl Client {
     /// A whole call in this client's version: the procedure, or the operation on `file`.
@@ -33,19 +34,15 @@ impl Client {
             credential: self.session.connection.credential.clone(),
         };
         let mut call = Message::new();
-        if self.route.version == 3 {
-            call.put(&header(procedure::<P>())).put(&v3);
-        } else {
-            call.put(&header(COMPOUND_PROCEDURE)).put(&v4::Compound {
-                tag: b"",
-                minor_version: 2,
-                count: 3,
-            });
-            let sequence = self.session.next_sequence();
-            call.put(&v4::Sequence::OPCODE).put(&sequence);
-            call.put(&v4::PutFh::OPCODE).put(&fh(file));
-            call.put(&O::OPCODE).put(&v4);
-        }
+        let ops = Ops::on(fh(file)).op(v4);
+        match self.route.version {
+            Version::V3 => call.put(&header(procedure::<P>())).put(&v3),
+            Version::V40 => call.put(&header(COMPOUND_PROCEDURE)).put(&ops.encode(0)),
+            Version::V42 => {
+                let ops = ops.after(self.session.next_sequence());
+                call.put(&header(COMPOUND_PROCEDURE)).put(&ops.encode(2))
+            }
+        };
         call.into_bytes().unwrap()
     }
 }

@@ -16,8 +16,14 @@ fn contents() -> Bytes {
     pattern(2 * LONG)
 }
 
+/// Runs `test` in NFSv4.2 and 4.0.
+fn in_every_version(test: impl Fn(&Client, &Session, Handle)) {
+    on_every_transport(Session::new, &test);
+    on_every_transport(Session::minor0, &test);
+}
+
 /// Runs `test` on a file that holds [`contents`], with and without padding in the chunks.
-fn on_every_transport(test: impl Fn(&Client, &Session, Handle)) {
+fn on_every_transport(begin: fn(Connection) -> Session, test: impl Fn(&Client, &Session, Handle)) {
     let transports = [
         Transport::Tcp,
         Transport::Rdma(Provider::Iwarp),
@@ -33,11 +39,7 @@ fn on_every_transport(test: impl Fn(&Client, &Session, Handle)) {
                 padding,
                 ..Config::default()
             };
-            test(
-                &v3,
-                &Session::new(Connection::new(&server, config)),
-                fh(file),
-            );
+            test(&v3, &begin(Connection::new(&server, config)), fh(file));
         }
     }
 }
@@ -56,7 +58,7 @@ fn next_data(results: &mut Results) -> Bytes {
 
 #[test]
 fn each_read_fills_its_own_chunk_even_if_it_is_empty_or_fails() {
-    on_every_transport(|v3, session, file| {
+    in_every_version(|v3, session, file| {
         let link = fh(v3.symlink(v3.root(), "link", b"target").unwrap());
         // Each chunk is too short for the next READ, so one that is not used up is noticed.
         let ops = Ops::on(file)
@@ -86,7 +88,7 @@ fn each_read_fills_its_own_chunk_even_if_it_is_empty_or_fails() {
 
 #[test]
 fn reads_beyond_the_chunks_and_read_plus_come_inline() {
-    on_every_transport(|_, session, file| {
+    on_every_transport(Session::new, |_, session, file| {
         let ops = Ops::on(file).op(ReadPlus(read(0, 3)));
         let ops = ops.op(read(0, LONG as u32)).chunk(LONG).op(read(0, 7));
         let mut results = session.run(ops);
@@ -101,7 +103,7 @@ fn reads_beyond_the_chunks_and_read_plus_come_inline() {
 
 #[test]
 fn operations_follow_a_chunk_of_any_length() {
-    on_every_transport(|_, session, file| {
+    in_every_version(|_, session, file| {
         for len in LONG..LONG + 4 {
             let end = (2 * LONG + len) as u64;
             let ops = Ops::on(file).op(write(2 * LONG as u64, &pattern(len)));
@@ -119,7 +121,7 @@ fn operations_follow_a_chunk_of_any_length() {
 
 #[test]
 fn several_long_writes_share_a_call() {
-    on_every_transport(|v3, session, file| {
+    in_every_version(|v3, session, file| {
         let ops = Ops::on(file).op(write(0, &[1; LONG + 1]));
         let ops = ops.op(write(LONG as u64 + 1, &[2; LONG + 2]));
         assert_eq!(session.run(ops).status(), Ok(()));
@@ -131,7 +133,7 @@ fn several_long_writes_share_a_call() {
 
 #[test]
 fn a_replayed_read_fills_the_chunk_of_the_retry() {
-    on_every_transport(|_, session, file| {
+    on_every_transport(Session::new, |_, session, file| {
         let sequence = Sequence {
             cache_this: true,
             ..session.next_sequence()

@@ -12,7 +12,7 @@ use crate::harness::builder;
 fn other_minor_versions_are_refused_before_any_operation() {
     let (server, ..) = start();
     let mut connection = Connection::tcp(&server);
-    for minor_version in [0, 3, u32::MAX] {
+    for minor_version in [3, u32::MAX] {
         connection.minor_version = minor_version;
         let results = connection.run(Ops::new().op(PutRootFh));
         assert_eq!(results.status(), Err(Status::MINOR_VERS_MISMATCH));

@@ -99,6 +99,20 @@ pub(crate) fn list(cookie: u64, maxcount: u32, attributes: Bitmap) -> ReadDir {
     }
 }
 
+/// A new `run` means that the client has restarted.
+pub(crate) fn set_client_id(name: &str, run: u8) -> SetClientId<'_> {
+    SetClientId {
+        verifier: [run; 8],
+        owner: name.as_bytes(),
+        callback_program: callback::PROGRAM,
+        callback_address: ClientAddress {
+            netid: b"tcp",
+            address: b"0.0.0.0.0.0",
+        },
+        callback_ident: 1,
+    }
+}
+
 /// The operations of one COMPOUND.
 #[derive(Clone)]
 pub(crate) struct Ops {
@@ -144,6 +158,18 @@ impl Ops {
         self.message = message;
         self.count += 1;
         self
+    }
+
+    /// The arguments of a COMPOUND of these operations.
+    pub(crate) fn encode(&self, minor_version: u32) -> Message {
+        let header = Compound {
+            tag: TAG,
+            minor_version,
+            count: self.count,
+        };
+        let mut message = header.to_message();
+        message.put(&self.message);
+        message
     }
 }
 
@@ -224,13 +250,7 @@ impl Connection {
 
     /// The reply is leaked, so that what is decoded can borrow from it.
     pub(crate) fn try_run(&self, ops: Ops) -> Result<Results, flitfs_rpc::Error> {
-        let header = Compound {
-            tag: b"tag",
-            minor_version: self.minor_version,
-            count: ops.count,
-        };
-        let mut message = header.to_message();
-        message.put(&ops.message);
+        let message = ops.encode(self.minor_version);
         let call = self.rpc.call(
             COMPOUND_PROCEDURE,
             &self.credential,
@@ -244,7 +264,7 @@ impl Connection {
             delivery: reply.delivery(),
             rest,
         };
-        assert_eq!(results.header.tag, header.tag);
+        assert_eq!(results.header.tag, TAG);
         Ok(results)
     }
 
@@ -302,6 +322,16 @@ impl Session {
         session
     }
 
+    /// Stands in for a session in NFSv4.0, which has none. Its calls have no SEQUENCE.
+    pub(crate) fn minor0(mut connection: Connection) -> Self {
+        connection.minor_version = 0;
+        Self {
+            connection,
+            id: SessionId::default(),
+            sequence: Cell::new(0),
+        }
+    }
+
     /// The SEQUENCE of the next call.
     pub(crate) fn next_sequence(&self) -> Sequence {
         self.sequence.set(self.sequence.get() + 1);
@@ -317,6 +347,9 @@ impl Session {
     /// Runs `ops` behind a SEQUENCE, and returns their results.
     #[track_caller]
     pub(crate) fn run(&self, ops: Ops) -> Results {
+        if self.connection.minor_version == 0 {
+            return self.connection.run(ops);
+        }
         let mut results = self.connection.run(ops.after(self.next_sequence()));
         results.skip::<Sequence>();
         results
@@ -381,6 +414,8 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     });
     RUNTIME.block_on(future)
 }
+
+const TAG: &[u8] = b"tag";
 
 pub(crate) const COMPOUND_PROCEDURE: Procedure = Procedure {
     program: v4::PROGRAM,

@@ -1,4 +1,4 @@
-//! NFSv4.1 and 4.2. Files are mostly made through NFSv3, whose handles are the same.
+//! NFSv4.0, 4.1 and 4.2. Files are mostly made through NFSv3, whose handles are the same.
 
 mod arbitrary_arguments;
 mod attributes;

@@ -234,7 +234,7 @@ impl RecoveryRecords {
         self.rewrite(&mut table, client, held);
         // A record of format 1 stays only if the same machine may yet reclaim with it over the
         // other transport.
-        if !client.name.may_use_both_server_owners() {
+        if !client.name.is_linux() {
             let format_1 = client.name.without_server();
             self.erase(&format_1, table.awaited.remove(&format_1));
             table.unrecorded.remove(&format_1);

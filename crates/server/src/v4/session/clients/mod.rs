@@ -262,6 +262,12 @@ impl ClientTable {
         self.sessions.get(id).cloned().ok_or(Status::BADSESSION)
     }
 
+    /// The confirmed client that has exactly this name.
+    pub(in crate::v4) fn named(&self, name: &ClientName) -> Option<Arc<Client>> {
+        let client = &self.records[self.confirmed.get(&name.key())?].client;
+        (client.name == *name).then(|| client.clone())
+    }
+
     pub(super) fn sessions_of(&self, id: ClientId) -> &[Arc<Session>] {
         self.records.get(&id).map_or(&[], |record| &record.sessions)
     }

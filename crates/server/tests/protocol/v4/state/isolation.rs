@@ -1,5 +1,7 @@
 //! What a client holds on a stalled export holds up nothing elsewhere.
 
+mod minor0;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread;

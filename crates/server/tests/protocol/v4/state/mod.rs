@@ -7,6 +7,7 @@ mod delegations;
 mod isolation;
 mod limits;
 mod locks;
+mod minor0;
 mod opens;
 mod restart;
 mod sessions;

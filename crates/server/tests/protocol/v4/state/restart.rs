@@ -1,6 +1,7 @@
 //! Reclaims, and who waits for them.
 
 mod fixtures;
+mod minor0;
 
 use std::sync::Arc;
 
