@@ -104,6 +104,9 @@ pub(crate) struct State {
     pauses: Pauses,
     /// The clients whose leases have started and not ended.
     leased: RwLock<foldhash::HashMap<ClientId, Arc<Client>>>,
+    /// The clients whose leases had run out at the last sweep. Only these can be evicted for a
+    /// shortage, so a refused request need not look at the others.
+    courtesy: RwLock<Vec<Arc<Client>>>,
     /// The clients that have ended, and whose state is not yet all freed.
     ended: RwLock<foldhash::HashMap<ClientId, Arc<Client>>>,
     stateids: Arc<RwLock<StateidTable>>,
@@ -137,6 +140,7 @@ impl State {
             clock: Clock::new(2 * reaper::tick(lease), now),
             pauses: Pauses::default(),
             leased: RwLock::default(),
+            courtesy: RwLock::default(),
             ended: RwLock::default(),
             stateids,
             locks,

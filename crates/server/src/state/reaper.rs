@@ -131,6 +131,7 @@ impl State {
         if !paused.is_empty() {
             self.stateids.write().prolong_recalls(&paused, elapsed);
         }
+        self.list_courtesy_clients();
         self.evict_for_delegations();
     }
 

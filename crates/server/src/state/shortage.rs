@@ -95,11 +95,18 @@ impl State {
         }
     }
 
+    /// Notes which clients may be evicted until the next sweep, since only a sweep ends a lease.
+    pub(super) fn list_courtesy_clients(&self) {
+        let mut clients = self.leased_clients();
+        clients.retain(|client| client.lease.is_expired());
+        *self.courtesy.write() = clients;
+    }
+
     /// Of the courtesy clients that `matches` accepts, evicts the one with least to lose: those
     /// without locks go first, and among equals the one that has been silent longest. Returns that
     /// client, even if it has escaped eviction by calling just now.
     fn evict_first(&self, matches: impl Fn(&Client) -> bool) -> Option<Arc<Client>> {
-        let clients = self.leased_clients().into_iter();
+        let clients = self.courtesy.read().clone().into_iter();
         let client = clients
             .filter(|client| client.lease.is_expired() && matches(client))
             .max_by_key(|client| (!client.locks.holds_any(), client.lease.silence()))?;

@@ -125,6 +125,7 @@ fn the_longest_silent_courtesy_client_is_evicted_first() {
         client.lease.sweep(TICK, LEASE, || false);
         client.lease.sweep(silence, LEASE, || false);
     }
+    fixture.state.list_courtesy_clients();
     let evict = || fixture.state.evict_for_limit(limits::CLIENTS, HOST.into());
     let evicted = [(); 3].map(|()| evict().map(|client| client.id));
     assert_eq!(evicted, [Some(2), Some(1), None]);
