@@ -75,8 +75,8 @@ fn remedy(remedy: Remedy) -> String {
         }
         Remedy::CheckNfsPort => "check that the URL's port is the NFS server's".into(),
         Remedy::EnableNfs3 => {
-            "the probe needs it, though other commands do not: enable it on the server \
-             (Linux: vers3=y under [nfsd] in /etc/nfs.conf)"
+            "flitfs cannot use version 4.0: enable version 3 or 4.1 on the server (Linux: \
+             vers3=y or vers4.1=y under [nfsd] in /etc/nfs.conf)"
                 .into()
         }
         Remedy::CheckMountService => {
@@ -217,6 +217,9 @@ fn remedy_for_alternative(fault: Fault) -> &'static str {
             "check that the server has an RDMA device of this kind, and listens on it"
         }
         Fault::Nat => "RoCE cannot cross it, so use iWARP or TCP",
+        Fault::ClientNotAllowed => {
+            "allow this host on the server (Linux: /etc/exports; flitfs serve: --allow)"
+        }
         Fault::UnprivilegedPort => "probing as root tells the two apart",
         Fault::MtuMismatch => "give them all the same",
         _ => "see the server's log",

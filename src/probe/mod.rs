@@ -2,22 +2,24 @@
 
 mod advice;
 
+use std::ffi::{OsStr, OsString};
 use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use flitfs_client::probe::{Check, Fact, Probe, Problem, Report, Status, Step, Verdict, Working};
-use flitfs_client::{Transport, Url, Version};
+use flitfs_client::{Transport, Url, UrlError, Version};
 use serde_json::{Map, Value, json};
 
-use crate::parse;
 use crate::session::{Command, Session};
 use crate::{Reported, output, shell};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The export, or a directory or file in it, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = parse::url())]
+    /// The export, or a directory or file in it, as HOST:/PATH or nfs://HOST[:PORT]/PATH
+    #[arg(value_parser = OsStringValueParser::new().try_map(parse_source))]
     url: Url,
     /// Also write a scratch file, check its contents, and remove it
     #[arg(long)]
@@ -54,6 +56,25 @@ impl Command for Args {
             (_, Verdict::Works(_)) => Ok(()),
             (_, Verdict::Broken(_)) => Err(Reported.into()),
         }
+    }
+}
+
+/// A URL, or `HOST:/PATH` as mount(8) takes it.
+fn parse_source(text: OsString) -> anyhow::Result<Url> {
+    match Url::parse(&text) {
+        Err(UrlError::Scheme) => {}
+        parsed => return Ok(parsed?),
+    }
+    let text = text.as_bytes();
+    let slash = text.iter().position(|&byte| byte == b'/');
+    let (source, path) = text.split_at(slash.unwrap_or(0));
+    match source.strip_suffix(b":") {
+        // With two slashes, it is a URL of another scheme.
+        Some(host) if !path.starts_with(b"//") => {
+            let url = [b"nfs://", host, path].concat();
+            Ok(Url::parse(OsStr::from_bytes(&url))?)
+        }
+        _ => anyhow::bail!("expected HOST:/PATH or nfs://HOST[:PORT]/PATH"),
     }
 }
 
@@ -209,12 +230,12 @@ fn mount_command(working: &Working) -> String {
         export: &working.export,
         netid: "rdma",
         port: working.addr.port(),
-        version: match working.nfs_version {
-            Version::V3 => shell::Version::V3 {
-                has_locks: false,
-                mount_port: working.mount_port,
+        version: match (working.nfs_version, working.mount_port) {
+            (Version::V3, Some(mount_port)) => shell::Version::V3 {
+                mount_port,
+                has_locks: working.has_locks,
             },
-            Version::V4_1 => shell::Version::V4 { minor: 1 },
+            (Version::V4_1, _) => shell::Version::V4 { minor: 1 },
             _ => shell::Version::V4 { minor: 2 },
         },
     };
@@ -266,3 +287,26 @@ fn check_to_json(check: &Check) -> Value {
 const LINE_COLUMNS: usize = 100;
 /// Goes up only if a key is removed or changes its meaning.
 const JSON_FORMAT: u32 = 1;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_is_taken_as_mount_takes_it() {
+        let parse = |text: &str| parse_source(text.into()).map(|url| url.to_string());
+        for (text, url) in [
+            ("files:/", "nfs://files/"),
+            ("nfs:/a:/b c", "nfs://nfs/a:/b c"),
+            ("[fd00::1]:/a", "nfs://[fd00::1]/a"),
+            ("nfs://files:7/a", "nfs://files:7/a"),
+        ] {
+            assert_eq!(parse(text).unwrap(), url);
+        }
+        for text in ["files", "files:a", "/a:/b", "http://files/a"] {
+            assert!(parse(text).unwrap_err().to_string().contains("HOST:/PATH"));
+        }
+        let error = parse("fd00::1:/a").unwrap_err();
+        assert!(error.to_string().contains("[brackets]"));
+    }
+}

@@ -148,6 +148,22 @@ fn an_empty_export_needs_write_for_long_transfers() {
 }
 
 #[test]
+fn version_4_tries_every_chunk_without_mount() {
+    let fixture = Fixture::new("auto");
+    fixture.put("export/dir/file", pattern(100_000));
+    for n in 0..40 {
+        fixture.put(format!("export/dir/{n:0200}"), "");
+    }
+    let report = Report::of(&fixture, "@/dir/file --write --nfs-version 4.1");
+    report.works_except(&[]);
+    assert_eq!(fixture.count("export/dir"), 41);
+    let port = fixture.server.ports().rdma.unwrap();
+    let mount = format!("sudo mount -t nfs -o vers=4.1,proto=rdma,port={port} 127.0.0.1:/dir /mnt");
+    assert_eq!(report.0["mount_command"], mount);
+    Report::of(&fixture, "@/dir/missing --nfs-version 4.2").fails("path", &["no_such_export"]);
+}
+
+#[test]
 fn a_server_without_tcp_is_probed_over_rdma() {
     let rdma = [Provider::Roce, Provider::Iwarp].map(Transport::Rdma);
     let fixture = Fixture::with("auto", |builder| builder.transports(rdma));
@@ -194,7 +210,9 @@ fn another_servers_port_is_not_taken_for_this_ones() {
         ports.rdma.unwrap(),
         ports.udp.unwrap()
     );
-    Report::of(&fixture, &line).fails("same_server", &["other_server"]);
+    for line in [format!("{line} --nfs-version 4.2"), line] {
+        Report::of(&fixture, &line).fails("same_server", &["other_server"]);
+    }
 }
 
 #[test]

@@ -19,6 +19,48 @@ lab_tests! {
         passes_every_check(Link::IWARP_IPV6);
     }
 
+    fn an_nfsd_that_has_only_version_4_is_probed_and_diagnosed() {
+        let lab = Lab::take(Link::ROCE);
+        let start = "rpc.nfsd 0; rpc.nfsd --grace-time 10 --rdma=20049";
+        let end_grace = "echo Y >/proc/fs/nfsd/v4_end_grace || true";
+        lab.run(&format!(
+            "{start} -N 3 4; {end_grace}
+            cd /export; head -c 50000 /dev/urandom >file; touch $(seq 60)
+            install -d /theirs /roots
+            exportfs -o insecure,fsid=11 10.77.0.64/26:/theirs; exportfs -o secure,fsid=12 10.77.0.1:/roots"
+        ));
+        let no_rpcbind = "type filter hook output priority 0; tcp dport { 111, 20048 } drop";
+        with_rule(&lab, no_rpcbind, || {
+            let mut as_for_mount = lab.flitfs_as(User::Ordinary);
+            as_for_mount.args("probe --json --timeout 3 --write [fd77::2]:/export".split(' '));
+            let report: Value = serde_json::from_str(&as_for_mount.succeeds()).unwrap();
+            assert_eq!(not_passed(&report, "roce"), json!([]), "{report:#}");
+            assert_eq!(lab.run("ls /proc/fs/nfsd/clients; ls -A /export | wc -l"), "61\n");
+            let mount = report["mount_command"].as_str().unwrap();
+            lab.run(&format!("{mount}; cmp /mnt/file /export/file; umount /mnt"));
+
+            assert_causes(probe(&lab, "/export").args(["--rdma-port", "20050"]), &["wrong_port"]);
+            assert_causes(probe(&lab, "/export").args(["--nfs-version", "3"]), &["no_nfs3"]);
+            assert_causes(&mut probe(&lab, "/export/missing"), &["no_such_export"]);
+            assert_causes(&mut probe(&lab, "/roots"), &["unprivileged_port"]);
+            let failure = assert_causes(&mut probe(&lab, "/theirs"), &["no_such_export", "client_not_allowed"]);
+            assert!(failure["facts"]["exports"].as_array().unwrap().contains(&json!("/export")));
+        });
+        let short_packets = "type filter hook input priority 0; udp dport 4791 meta length gt 1500 drop";
+        with_rule(&lab, short_packets, || {
+            let failure = assert_causes(&mut probe(&lab, "/export"), &["mtu_mismatch"]);
+            assert_eq!(failure["step"], "mtu_from_server");
+        });
+        lab.run("exportfs -ua; exportfs -o insecure,fsid=11 10.77.0.64/26:/theirs");
+        assert_causes(&mut probe(&lab, "/theirs"), &["client_not_allowed"]);
+
+        // With version 3 on again, a firewall that hides MOUNT leaves version 4 to be probed.
+        lab.run(&format!("exportfs -r; {start} -V 3 4; {end_grace}"));
+        with_rule(&lab, no_rpcbind, || drop(probe(&lab, "/export").succeeds()));
+        let report = probe(&lab, "/export").args(["--nfs-version", "3"]).succeeds();
+        assert!(report.contains("vers=3") && !report.contains("nolock"), "{report}");
+    }
+
     fn the_guests_device_is_probed_and_preferred_if_it_is_an_adapter() {
         let lab = Lab::take(Link::ROCE);
         lab.prepare_for_verbs();

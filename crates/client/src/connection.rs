@@ -159,6 +159,21 @@ impl Connection {
 
     /// Whether this port serves a major version of NFS.
     pub async fn serves(&self, version: u32) -> Result<bool, Cause> {
+        Ok(self.null(version).await?.is_some())
+    }
+
+    /// The credits that the server grants over RDMA, unless it refuses both versions of NFS.
+    pub async fn credits(&self) -> Result<Option<u32>, Cause> {
+        for version in [v3::VERSION, v4::VERSION] {
+            if let Some(reply) = self.null(version).await? {
+                return Ok(reply.delivery().map(|delivery| delivery.credits));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Calls NULL of a major version of NFS. Returns `None` if the server refuses the call.
+    async fn null(&self, version: u32) -> Result<Option<Reply>, Cause> {
         let null = Procedure {
             program: v3::PROGRAM,
             version,
@@ -166,8 +181,8 @@ impl Connection {
         };
         let size = ReplySize::new(0);
         match self.rpc.call(null, &rpc::Credential::None, &(), size).await {
-            Ok(_) => Ok(true),
-            Err(rpc::Error::Refused(_)) => Ok(false),
+            Ok(reply) => Ok(Some(reply)),
+            Err(rpc::Error::Refused(_)) => Ok(None),
             Err(error) => Err(Cause::Rpc(error)),
         }
     }

@@ -47,6 +47,7 @@ macro_rules! either {
 
 mod access;
 mod create;
+pub(crate) mod diagnostics;
 mod directory;
 mod file;
 mod io;

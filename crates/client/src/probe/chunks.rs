@@ -17,28 +17,36 @@ use tokio::time::{sleep, timeout};
 use super::diagnose;
 use super::remedy::{Remedy, SkipReason};
 use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
-use super::target::Target;
-use crate::Cause;
-use crate::diagnostics::{Connection, Export, PACKET_BYTES_MAX, within};
+use super::target::{Location, Target};
+use crate::diagnostics::{self, Connection, PACKET_BYTES_MAX, within};
 use crate::mount::{Cookie, Creation, Handle, Mount, Node, Stability};
+use crate::{Cause, Version};
 
 pub(super) async fn examine(
     target: &Target,
     connection: &Connection,
-    export: &Export,
+    rdma: &Mount,
+    location: &Location,
     checklist: &mut Checklist,
 ) -> Result<(), Aborted> {
-    let mount = within(target.probe.disk_timeout(), connection.mount_v3(export)).await;
-    let rdma = mount.map_err(|cause| checklist.abort(diagnose::call(Step::PositionZero, cause)))?;
-    let reference = target.mount.as_ref().unwrap_or(&rdma);
-    let node = target.resolve(reference).await;
-    let node = node.map_err(|cause| checklist.abort(target.bad_path(Step::PositionZero, cause)))?;
+    let reference = target.mount.as_ref().unwrap_or(rdma);
+    let found = async {
+        let node = target.resolve(reference, target.probe.url.path()).await?;
+        if node.metadata.is_dir() {
+            return Ok((node, node));
+        }
+        Ok((node, target.resolve(reference, location.path()).await?))
+    };
+    let (node, dir) = found
+        .await
+        .map_err(|cause| checklist.abort(target.bad_path(Step::PositionZero, cause)))?;
     let chunks = ChunkChecks {
         target,
         connection,
-        rdma: &rdma,
+        rdma,
         reference,
         node,
+        dir: dir.handle,
     };
 
     chunks
@@ -63,6 +71,8 @@ struct ChunkChecks<'a> {
     reference: &'a Mount,
     /// What the URL names.
     node: Node,
+    /// The URL's directory, or else the one to mount.
+    dir: Handle,
 }
 
 impl ChunkChecks<'_> {
@@ -105,22 +115,13 @@ impl ChunkChecks<'_> {
         }
     }
 
-    /// The URL's directory, or else the top of the export.
-    fn dir(&self) -> Handle {
-        if self.node.metadata.is_dir() {
-            self.node.handle
-        } else {
-            self.rdma.root()
-        }
-    }
-
     async fn position_zero(&self) -> Check {
         let step = Step::PositionZero;
         let connection = self.connection;
         let step_timeout = self.target.probe.step_timeout;
         match within(
             step_timeout,
-            connection.inode_by_position_zero(self.node.handle),
+            diagnostics::inode_by_position_zero(self.rdma, self.node.handle),
         )
         .await
         {
@@ -145,15 +146,17 @@ impl ChunkChecks<'_> {
 
     async fn reply_chunk(&self) -> Result<Check, Cause> {
         let step = Step::ReplyChunk;
-        let connection = self.connection;
-        let len = self.rdma.limits().list_bytes;
+        let call = match self.rdma.version() {
+            Version::V3 => "READDIRPLUS",
+            _ => "READDIR",
+        };
         Ok(
-            match connection.list_by_reply_chunk(self.dir(), len).await {
+            match diagnostics::list_by_reply_chunk(self.rdma, self.dir).await {
                 Ok(0) => step.skipped(
                     "the listing is so short that it came inline; name a larger directory",
                 ),
                 Ok(bytes) => step
-                    .passed(format_args!("READDIRPLUS returned {bytes} bytes in it"))
+                    .passed(format_args!("{call} returned {bytes} bytes in it"))
                     .with("bytes", Fact::Number(bytes)),
                 Err(cause) if is_refusal(&cause) => step
                     .skipped(format_args!("cannot list the directory: {cause}"))
@@ -178,7 +181,7 @@ impl ChunkChecks<'_> {
         let step = Step::ScratchFile;
         let disk_timeout = self.target.probe.disk_timeout();
         let name = format!(".flitfs-probe-{:016x}", fastrand::u64(..));
-        let dir = self.dir();
+        let dir = self.dir;
         let file = OsStr::new(&name);
         let how = Creation::Temporary(None);
         let made = within(disk_timeout, self.reference.create(dir, file, 0o600, how)).await;
@@ -246,7 +249,7 @@ impl ChunkChecks<'_> {
         let step = Step::WriteChunk;
         let before = self.read_start(file, DATA_BYTES).await?;
         let len = DATA_BYTES.min(self.rdma.limits().read_bytes);
-        let (data, placed) = self.connection.read_by_write_chunk(file, len).await?;
+        let (data, placed) = diagnostics::read_by_write_chunk(self.rdma, file, len).await?;
         let len = data.len().min(before.len());
         if len == 0 {
             return Ok(step.skipped("the file is empty"));
@@ -288,7 +291,7 @@ impl ChunkChecks<'_> {
     /// A file that we may read: the URL's, or the largest near the start of its directory.
     async fn find_file(&self) -> Result<Option<Handle>, Cause> {
         let mut nodes = vec![self.node];
-        let mut dirs = VecDeque::from([self.dir()]);
+        let mut dirs = VecDeque::from([self.dir]);
         for _ in 0..=SEARCH_MAX {
             nodes.retain(|node| node.metadata.is_file() && node.metadata.size > 0);
             nodes.sort_by_key(|node| Reverse(node.metadata.size));

@@ -2,7 +2,8 @@
 //!
 //! The probe checks this host, then the server over TCP, and then every RDMA transport
 //! concurrently. TCP supplies the evidence for the rest: whether the server is there at all, which
-//! address it sees for this host, and what its answers over RDMA should be.
+//! address it sees for this host, and what its answers over RDMA should be. The checks use NFSv3
+//! where the server has it, and otherwise NFSv4.1 or 4.2.
 //!
 //! ```no_run
 //! use flitfs_client::probe::{Probe, Verdict};
@@ -24,6 +25,7 @@ mod remedy;
 mod report;
 mod server;
 mod target;
+mod tree;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,8 +33,9 @@ use std::time::Duration;
 pub use remedy::{MountNote, Remedy, SkipReason};
 use report::Checklist;
 pub use report::{Check, Fact, Fault, Problem, Report, Status, Step, Verdict, Working};
-use target::Target;
+use target::{Location, Target};
 
+use crate::diagnostics::{ask_rpcbind, within};
 use crate::task::Tasks;
 use crate::{Options, Transport, Url, Version};
 
@@ -112,7 +115,12 @@ impl Probe {
             by_transport[index] = found;
         }
         checks.extend(by_transport.into_iter().flatten());
-        let verdict = verdict(&checks, transports, target.as_deref());
+        if let Some(target) = &target
+            && let Some(mount) = &target.mount
+        {
+            target.unmount(mount).await;
+        }
+        let verdict = verdict(&checks, transports, target.as_deref()).await;
         Report { checks, verdict }
     }
 
@@ -133,7 +141,11 @@ impl Probe {
     }
 }
 
-fn verdict(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Target>) -> Verdict {
+async fn verdict(
+    checks: &[Check],
+    mut transports: Vec<Transport>,
+    target: Option<&Target>,
+) -> Verdict {
     let failures = checks.iter().filter(|check| check.has_failed());
     if let Some(check) = failures.clone().find(|check| check.transport.is_none()) {
         return Verdict::Broken(check.clone());
@@ -149,19 +161,25 @@ fn verdict(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Tar
     };
     transports.retain(works);
     if let Some(target) = target
-        && let Some((export, mount_port)) = target.export.as_ref().zip(target.mount_port)
+        && let Some(location) = &target.location
         && !transports.is_empty()
     {
         let mut addr = target.dialer.addr;
         addr.set_port(target.probe.options.rdma_port);
         let mount_note = mount_note(&transports, checks, target);
         let versions = transports.iter().map(|&over| rdma::version(checks, over));
+        let nfs_version = versions.min().unwrap_or(Version::V3);
+        let mount_port = match location {
+            Location::Export { mount_port, .. } => Some(*mount_port),
+            Location::Tree(_) => None,
+        };
         return Verdict::Works(Working {
-            nfs_version: versions.min().unwrap_or(Version::V3),
+            nfs_version,
+            has_locks: nfs_version != Version::V3 || has_lock_service(target, mount_port).await,
             transports,
             addr,
             mount_port,
-            export: export.path.clone(),
+            export: location.path().into(),
             mount_note,
         });
     }
@@ -174,6 +192,21 @@ fn verdict(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Tar
         let problem = Fault::Other.remedy(Remedy::NameRdmaTransport);
         Step::Connection.failed("no RDMA transport was tried", problem)
     }))
+}
+
+/// Whether Linux would find this server's NFSv3 lock service.
+async fn has_lock_service(target: &Target, mount_port: Option<u16>) -> bool {
+    let addr = target.dialer.addr;
+    // Linux cannot mount this address over RDMA, and another one may have another rpcbind.
+    if addr.ip().is_loopback() {
+        return false;
+    }
+    let asked = ask_rpcbind(&target.dialer, NLM_PROGRAM, NLM_VERSION);
+    let Ok(Some(port)) = within(target.probe.step_timeout, asked).await else {
+        return false;
+    };
+    // If MOUNT is on the NFS port, so are the server's locks. Any other port is another server's.
+    mount_port != Some(addr.port()) || port == addr.port()
 }
 
 /// What the kernel needs in order to mount. It cannot use the software RDMA that worked for flitfs.
@@ -208,4 +241,6 @@ fn mount_note(transports: &[Transport], checks: &[Check], target: &Target) -> Op
     }
 }
 
+const NLM_PROGRAM: u32 = 100_021;
+const NLM_VERSION: u32 = 4;
 const EARLIER_FAILURE: &str = "an earlier step failed";

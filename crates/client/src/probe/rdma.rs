@@ -8,11 +8,10 @@ use flitfs_rpc::client::Negotiated;
 use super::host::{self, Route};
 use super::remedy::{Remedy, SkipReason};
 use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
-use super::target::Target;
+use super::target::{Location, Target};
 use super::{EARLIER_FAILURE, chunks, diagnose};
-use crate::diagnostics::{
-    Connection, Export, IWPMD_DELAY, NFS_RDMA_PORT, check_same_server, within,
-};
+use crate::diagnostics::{Connection, Export, IWPMD_DELAY, NFS_RDMA_PORT, within};
+use crate::mount::Mount;
 use crate::task::Tasks;
 use crate::{Cause, Transport, Version};
 
@@ -121,16 +120,15 @@ async fn find_port(target: &Target, transport: Transport) -> Option<u16> {
         let Ok(connection) = target.dialer.dial(transport, port, step_timeout).await else {
             continue;
         };
-        let checked = match &target.export {
-            Some(export) => {
-                within(
-                    step_timeout,
-                    check_same_server(&target.tcp, &connection, export),
-                )
-                .await
-            }
-            None => within(step_timeout, connection.ping()).await.map(drop),
-        };
+        let checked = within(target.probe.disk_timeout(), async {
+            let Some(location) = &target.location else {
+                return connection.ping().await.map(drop);
+            };
+            let mount = target.mount_on(&connection, location).await?;
+            target.unmount(&mount).await;
+            Ok(())
+        });
+        let checked = checked.await;
         connection.rpc.close().await;
         if checked.is_ok() {
             return Some(port);
@@ -160,12 +158,31 @@ impl ConnectionChecks<'_> {
                 .await
                 .unwrap_or_else(|cause| diagnose::call(Step::Credits, cause)),
         )?;
-        checklist.require(self.same_server().await)?;
+        let Some(location) = &self.target.location else {
+            return self.packet_sizes(negotiated, checklist).await;
+        };
+        let mount = self.same_server(location, checklist).await?;
+        let outcome = async {
+            self.packet_sizes(negotiated, checklist).await?;
+            chunks::examine(self.target, self.connection, &mount, location, checklist).await?;
+            checklist.require(match location {
+                Location::Export { export, .. } => self.session(export).await,
+                Location::Tree(_) => has_session(mount.version()),
+            })
+        };
+        let outcome = outcome.await;
+        self.target.unmount(&mount).await;
+        outcome
+    }
+
+    async fn packet_sizes(
+        &self,
+        negotiated: Negotiated,
+        checklist: &mut Checklist,
+    ) -> Result<(), Aborted> {
         checklist.require(self.mtu_out(negotiated).await)?;
         checklist.push(inline(negotiated));
-        let export = self.target.export.as_ref().ok_or(Aborted)?;
-        chunks::examine(self.target, self.connection, export, checklist).await?;
-        checklist.require(self.session(export).await)
+        Ok(())
     }
 
     /// Checks whether NFSv4 reaches the export too. That is required only if version 4 was named.
@@ -178,10 +195,7 @@ impl ConnectionChecks<'_> {
         let reached = self.connection.try_v4(export, named);
         let reached = within(self.target.probe.disk_timeout(), reached);
         let cause = match reached.await {
-            Ok(version) => {
-                let check = step.passed(format_args!("version {version} reaches the export"));
-                return check.with("versions", Fact::Names(vec![version.to_string()]));
-            }
+            Ok(version) => return has_session(version),
             Err(cause) => cause,
         };
         let why = match &cause {
@@ -200,10 +214,10 @@ impl ConnectionChecks<'_> {
     async fn credits(&self) -> Result<Check, Cause> {
         let step = Step::Credits;
         let step_timeout = self.target.probe.step_timeout;
-        let Some(delivery) = within(step_timeout, self.connection.ping()).await? else {
-            return Ok(step.skipped("the server answers, but refuses NFS version 3"));
+        let Some(credits) = within(step_timeout, self.connection.credits()).await? else {
+            return Ok(step.skipped("the server answers, but refuses NFS"));
         };
-        let credits = delivery.credits as usize;
+        let credits = credits as usize;
         let mut calls = Tasks::new();
         let count = credits.clamp(1, CALLS_MAX);
         for _ in 0..count {
@@ -223,19 +237,21 @@ impl ConnectionChecks<'_> {
         Ok(check.with("credits", Fact::Number(credits)))
     }
 
-    async fn same_server(&self) -> Check {
+    async fn same_server(
+        &self,
+        location: &Location,
+        checklist: &mut Checklist,
+    ) -> Result<Mount, Aborted> {
         let step = Step::SameServer;
-        let Some(export) = &self.target.export else {
-            return step.skipped(EARLIER_FAILURE);
-        };
-        let checked = check_same_server(&self.target.tcp, self.connection, export);
-        match within(self.target.probe.disk_timeout(), checked).await {
-            Ok(()) if self.target.mount.is_some() => {
-                step.passed("it answers for the export as the TCP port does")
-            }
-            Ok(()) => step.passed("it knows the export's handle"),
-            Err(cause) => diagnose::call(step, cause),
-        }
+        let mounted = self.target.mount_on(self.connection, location);
+        let mounted = within(self.target.probe.disk_timeout(), mounted).await;
+        let mount = mounted.map_err(|cause| checklist.abort(diagnose::call(step, cause)))?;
+        checklist.push(step.passed(match (location, &self.target.mount) {
+            (Location::Tree(_), _) => "the TCP port knows the session that was made here",
+            (_, Some(_)) => "it answers for the export as the TCP port does",
+            (_, None) => "it knows the export's handle",
+        }));
+        Ok(mount)
     }
 
     async fn mtu_out(&self, negotiated: Negotiated) -> Check {
@@ -270,6 +286,11 @@ impl ConnectionChecks<'_> {
         };
         check.with("path_mtu", Fact::Number(mtu))
     }
+}
+
+fn has_session(version: Version) -> Check {
+    let check = Step::Session.passed(format_args!("version {version} reaches the export"));
+    check.with("versions", Fact::Names(vec![version.to_string()]))
 }
 
 fn private_data(negotiated: Negotiated) -> Check {

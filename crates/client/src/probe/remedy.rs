@@ -14,7 +14,7 @@ pub enum Remedy {
     CheckServerRuns,
     /// Check that the URL's port is the NFS server's.
     CheckNfsPort,
-    /// Enable NFSv3 on the server, which the probe needs.
+    /// Enable NFSv3 or NFSv4.1 on a server that has only NFSv4.0, which the probe cannot use.
     EnableNfs3,
     /// Check that rpcbind and mountd run and can be reached, or set [`Options::mount_port`].
     CheckMountService,

@@ -36,9 +36,12 @@ pub struct Working {
     pub addr: SocketAddr,
     /// The highest version that reaches the export over all of `transports`.
     pub nfs_version: Version,
-    /// The TCP port of its MOUNT service.
-    pub mount_port: u16,
-    /// The export.
+    /// The TCP port of its MOUNT service, unless the export was found over version 4.
+    pub mount_port: Option<u16>,
+    /// Whether a mount of `nfs_version` can lock files. Version 3 must find the lock service
+    /// through the server's rpcbind.
+    pub has_locks: bool,
+    /// The export. Version 4 does not tell where one begins, so there it is the URL's directory.
     pub export: PathBuf,
     /// What Linux needs in order to mount it from this host, if there is anything.
     pub mount_note: Option<MountNote>,

@@ -10,9 +10,10 @@ use std::net::IpAddr;
 use super::host::Route;
 use super::remedy::{Remedy, SkipReason};
 use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
-use super::target::{Target, Translation};
-use super::{Probe, diagnose};
+use super::target::{Location, Target, Translation};
+use super::{Probe, diagnose, tree};
 use crate::diagnostics::{self, Connection, Dialer, Export, ListedExport, Mountd, within};
+use crate::mount::Node;
 use crate::{Cause, Version, escape};
 
 pub(super) const STEPS: &[Step] = &[
@@ -43,8 +44,7 @@ impl Target {
             dialer,
             tcp,
             route: Route::to(addr).ok(),
-            mount_port: None,
-            export: None,
+            location: None,
             mount: None,
             source: Translation::Unknown,
             destination: Translation::Unknown,
@@ -54,34 +54,46 @@ impl Target {
         Some(target)
     }
 
+    /// Prefers version 3, because MOUNT tells more about a refusal and about NAT than version 4.
     async fn check_export(&mut self, checklist: &mut Checklist) -> Result<(), Aborted> {
-        let has_nfs = self.versions(checklist).await?;
-        let mountd = self.mountd(checklist).await?;
+        let offered = self.versions(checklist).await?;
+        let options = &self.probe.options;
+        if offered.has_v4 && (!offered.has_v3 || options.nfs_version.is_some()) {
+            checklist.push(Step::Mountd.skipped(tree::NEEDLESS));
+            return self.find_in_tree(checklist).await;
+        }
+        let found = Mountd::find(&self.dialer, &self.tcp);
+        let mountd = match within(self.probe.disk_timeout(), found).await {
+            Ok(mountd) => mountd,
+            Err(_) if offered.has_v4 && options.mount_port.is_none() => {
+                checklist.push(Step::Mountd.skipped("it cannot be reached, so version 4 is used"));
+                return self.find_in_tree(checklist).await;
+            }
+            Err(cause) => return Err(checklist.abort(no_mountd(cause))),
+        };
+        self.found_mountd(mountd.port, checklist).await;
         let export = self.mount(&mountd, checklist).await?;
-        self.export = Some(export.clone());
-        if !has_nfs {
+        if offered.has_v3 {
+            let found = async {
+                let mount = within(self.probe.disk_timeout(), self.tcp.mount_v3(&export)).await?;
+                Ok((self.resolve(&mount, self.probe.url.path()).await?, mount))
+            };
+            let found = found.await;
+            let (node, mount) =
+                found.map_err(|cause| checklist.abort(self.bad_path(Step::Path, cause)))?;
+            checklist.push(self.found_path(&node));
+            self.mount = Some(mount);
+        } else {
             checklist.push(
                 Step::Path.skipped("the TCP port serves no NFS, so it is looked up over RDMA"),
             );
-            return Ok(());
         }
-        let found = async {
-            let mount = self.tcp.mount_v3(&export);
-            let mount = within(self.probe.disk_timeout(), mount).await?;
-            Ok((self.resolve(&mount).await?, mount))
-        };
-        let (node, mount) = found.await.map_err(|cause| {
-            self.export = None;
-            checklist.abort(self.bad_path(Step::Path, cause))
-        })?;
-        let path = escape(self.probe.url.path());
-        checklist.push(Step::Path.passed(format_args!("{path} is a {}", node.metadata.file_type)));
-        self.mount = Some(mount);
+        let mount_port = mountd.port;
+        self.location = Some(Location::Export { export, mount_port });
         Ok(())
     }
 
-    /// Returns whether the TCP port serves NFS at all.
-    async fn versions(&self, checklist: &mut Checklist) -> Result<bool, Aborted> {
+    async fn versions(&self, checklist: &mut Checklist) -> Result<Offered, Aborted> {
         let step = Step::Versions;
         let versions = within(self.probe.disk_timeout(), versions(&self.tcp)).await;
         let versions = versions.map_err(|cause| {
@@ -96,43 +108,31 @@ impl Target {
         })?;
         let list = versions.join(", ");
         let names = versions.iter().map(|&name| name.into());
-        let check = if versions.contains(&Version::V3.name()) {
+        let named = self.probe.options.nfs_version;
+        let has = |version: Version| versions.contains(&version.name());
+        let is_usable = |version| has(version) && named.is_none_or(|named| named == version);
+        let offered = Offered {
+            has_v3: has(Version::V3),
+            has_v4: is_usable(Version::V4_1) || is_usable(Version::V4_2),
+        };
+        let check = if offered.has_v3 || offered.has_v4 {
             step.passed(list)
         } else if versions.is_empty() {
             step.skipped("the TCP port serves no NFS; it may be on RDMA alone")
         } else {
-            step.failed(
-                format_args!("only {list}"),
-                Fault::NoNfs3.remedy(Remedy::EnableNfs3),
-            )
+            let has_sessions = has(Version::V4_1) || has(Version::V4_2);
+            let problem = match named {
+                Some(Version::V3) if has_sessions => Fault::NoNfs3.remedy(Remedy::AllowAnyVersion),
+                _ if has_sessions => Fault::Other.remedy(Remedy::AllowAnyVersion),
+                _ => Fault::NoNfs3.remedy(Remedy::EnableNfs3),
+            };
+            step.failed(format_args!("only {list}"), problem)
         };
         checklist.require(check.with("versions", Fact::Names(names.collect())))?;
-        Ok(!versions.is_empty())
+        Ok(offered)
     }
 
-    async fn mountd(&mut self, checklist: &mut Checklist) -> Result<Mountd, Aborted> {
-        let found = within(
-            self.probe.disk_timeout(),
-            Mountd::find(&self.dialer, &self.tcp),
-        )
-        .await;
-        let mountd = found.map_err(|cause| {
-            let failed = |summary: &dyn Display| {
-                Step::Mountd.failed(
-                    summary,
-                    Fault::NoMountService.remedy(Remedy::CheckMountService),
-                )
-            };
-            checklist.abort(match cause {
-                Cause::NoMountService => {
-                    failed(&"not on the NFS port, and rpcbind does not name it")
-                }
-                Cause::Unreachable(..) => failed(&cause),
-                _ => failed(&cause).with_error(cause),
-            })
-        })?;
-        let port = mountd.port;
-        self.mount_port = Some(port);
+    async fn found_mountd(&mut self, port: u16, checklist: &mut Checklist) {
         let check = Step::Mountd.passed(format_args!("on TCP port {port}"));
         checklist.push(check.with("port", Fact::Number(port.into())));
         // rpcbind is not asked unless it was needed: it may describe another server on the same
@@ -144,7 +144,6 @@ impl Target {
             }
             None => self.rpcbind().await,
         });
-        Ok(mountd)
     }
 
     async fn rpcbind(&mut self) -> Check {
@@ -276,6 +275,12 @@ impl Target {
         step.failed(summary, problem)
     }
 
+    /// The check for the URL's path, which leads to `node`.
+    pub(super) fn found_path(&self, node: &Node) -> Check {
+        let path = escape(self.probe.url.path());
+        Step::Path.passed(format_args!("{path} is a {}", node.metadata.file_type))
+    }
+
     /// The check for a path that could not be looked up.
     pub(super) fn bad_path(&self, step: Step, cause: Cause) -> Check {
         let summary = format!("{}: {cause}", escape(self.probe.url.path()));
@@ -284,6 +289,13 @@ impl Target {
         }
         diagnose::call(step, cause)
     }
+}
+
+/// Which versions the probe can use on the TCP port.
+struct Offered {
+    has_v3: bool,
+    /// Version 4.1 or 4.2, and the one that was named if any was.
+    has_v4: bool,
 }
 
 /// The versions of NFS that a port serves.
@@ -310,6 +322,16 @@ fn unreached(cause: Cause) -> Check {
             Fault::NoServer.remedy(Remedy::CheckServerRuns),
         ),
         cause => diagnose::call(Step::Tcp, cause),
+    }
+}
+
+fn no_mountd(cause: Cause) -> Check {
+    let problem = Fault::NoMountService.remedy(Remedy::CheckMountService);
+    let failed = |summary: &dyn Display| Step::Mountd.failed(summary, problem);
+    match cause {
+        Cause::NoMountService => failed(&"not on the NFS port, and rpcbind does not name it"),
+        Cause::Unreachable(..) => failed(&cause),
+        _ => failed(&cause).with_error(cause),
     }
 }
 

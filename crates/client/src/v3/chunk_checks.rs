@@ -5,16 +5,15 @@ use flitfs_nfs::v3;
 use flitfs_rpc::client::{Layout, ReplySize};
 
 use super::call::small_reply;
-use super::to_v3_handle;
+use super::{Mount, to_v3_handle};
 use crate::Cause;
-use crate::connection::Connection;
 use crate::model::{Handle, LIST_BYTES_MAX};
 
-impl Connection {
-    /// A file's inode number, by a GETATTR in a position-zero Read chunk.
-    pub async fn inode_by_position_zero(&self, file: Handle) -> Result<u64, Cause> {
+impl Mount {
+    pub(crate) async fn inode_by_position_zero(&self, file: Handle) -> Result<u64, Cause> {
         let size = small_reply().with_layout(Layout::PositionZero);
         let answer = self
+            .connection
             .exchange(
                 &v3::GetAttr {
                     object: to_v3_handle(file)?,
@@ -25,8 +24,7 @@ impl Connection {
         Ok(answer.results::<v3::GetAttr>()?.fileid)
     }
 
-    /// The start of a file, and how much of it came in a Write chunk.
-    pub async fn read_by_write_chunk(
+    pub(crate) async fn read_by_write_chunk(
         &self,
         file: Handle,
         len: usize,
@@ -38,6 +36,7 @@ impl Connection {
             count,
         };
         let answer = self
+            .connection
             .exchange(&arguments, small_reply().with_bulk(len))
             .await?;
         let data = answer.results::<v3::Read>()?.data.into_bytes()?;
@@ -51,9 +50,8 @@ impl Connection {
         ))
     }
 
-    /// Lists the start of a directory. Returns how much of the reply came in the Reply chunk.
-    pub async fn list_by_reply_chunk(&self, dir: Handle, len: usize) -> Result<usize, Cause> {
-        let count = len as u32;
+    pub(crate) async fn list_by_reply_chunk(&self, dir: Handle) -> Result<usize, Cause> {
+        let count = self.limits.list_bytes as u32;
         let arguments = v3::ReadDirPlus {
             dir: to_v3_handle(dir)?,
             cookie: 0,
@@ -62,7 +60,7 @@ impl Connection {
             max_count: count,
         };
         let size = ReplySize::new(v3::RESULTS_BYTES_MAX + LIST_BYTES_MAX);
-        let answer = self.exchange(&arguments, size).await?;
+        let answer = self.connection.exchange(&arguments, size).await?;
         answer.results::<v3::ReadDirPlus>()?;
         Ok(answer
             .reply

@@ -18,7 +18,7 @@ use flitfs_nfs::v3;
 pub use identity::check_same_server;
 pub use mount_list::{MountList, own_address};
 pub(crate) use mountd::mount;
-pub use mountd::{ListedExport, Mountd};
+pub use mountd::{ListedExport, Mountd, ask_rpcbind};
 
 use crate::connection::Connection;
 use crate::metadata::{MODE_BITS, change_from_ctime};

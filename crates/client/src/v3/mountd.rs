@@ -139,7 +139,12 @@ impl Mountd {
 }
 
 async fn registered_port(dialer: &Dialer) -> Result<u16, Cause> {
-    match within(RPCBIND_TIMEOUT, ask_rpcbind(dialer)).await {
+    match within(
+        RPCBIND_TIMEOUT,
+        ask_rpcbind(dialer, mount::PROGRAM, mount::VERSION),
+    )
+    .await
+    {
         Ok(Some(port)) => {
             debug!("rpcbind says that MOUNT is on port {port}");
             return Ok(port);
@@ -150,18 +155,23 @@ async fn registered_port(dialer: &Dialer) -> Result<u16, Cause> {
     Err(Cause::NoMountService)
 }
 
-async fn ask_rpcbind(dialer: &Dialer) -> Result<Option<u16>, Cause> {
+/// The TCP port on which the server's rpcbind says that a version of a program is served.
+pub async fn ask_rpcbind(
+    dialer: &Dialer,
+    program: u32,
+    version: u32,
+) -> Result<Option<u16>, Cause> {
     let connection = dialer.tcp(rpcbind::PORT).await?;
     // Version 2 of rpcbind is everywhere, but knows only IPv4.
     let port = if let SocketAddr::V4(_) = dialer.addr {
-        let query = rpcbind::GetPort::tcp(mount::PROGRAM, mount::VERSION);
+        let query = rpcbind::GetPort::tcp(program, version);
         let reply = connection
             .send(&query, small_reply())
             .await
             .map_err(Cause::Rpc)?;
         decode::<u32>(&reply)?.try_into().ok()
     } else {
-        let query = rpcbind::GetAddr::<3>::new(mount::PROGRAM, mount::VERSION, "tcp6");
+        let query = rpcbind::GetAddr::<3>::new(program, version, "tcp6");
         let reply = connection
             .send(&query, small_reply())
             .await

@@ -4,7 +4,7 @@ use std::io;
 
 use flitfs_nfs::v4::{self, Bitmap, OpResult, Opcode, Operation, Status};
 use flitfs_rpc::Procedure;
-use flitfs_rpc::client::{Reply, ReplySize};
+use flitfs_rpc::client::{Delivery, Layout, Reply, ReplySize};
 use flitfs_xdr::{Decode, Decoder, Message};
 
 use super::attributes;
@@ -25,6 +25,7 @@ pub(super) struct Compound {
     count: u32,
     reply_bytes: usize,
     data_bytes: Option<usize>,
+    layout: Layout,
     /// The position of the operation that must not run twice.
     change: Option<u32>,
     /// Whether the call may have run already, with a reply that the server no longer has.
@@ -40,6 +41,7 @@ impl Compound {
             count: 0,
             reply_bytes: RESULT_BYTES_MAX,
             data_bytes: None,
+            layout: Layout::default(),
             change: None,
             may_have_run: false,
             credential: None,
@@ -52,6 +54,11 @@ impl Compound {
 
     pub(super) fn with_credential(mut self, credential: &Credential) -> Self {
         self.credential = Some(credential.clone());
+        self
+    }
+
+    pub(super) fn with_layout(mut self, layout: Layout) -> Self {
+        self.layout = layout;
         self
     }
 
@@ -105,7 +112,7 @@ impl Compound {
     }
 
     pub(super) fn reply_size(&self) -> ReplySize {
-        let size = ReplySize::new(self.reply_bytes);
+        let size = ReplySize::new(self.reply_bytes).with_layout(self.layout);
         match self.data_bytes {
             Some(bytes) => size.with_bulk(bytes),
             None => size,
@@ -166,6 +173,11 @@ impl<'l> CompoundReply<'l> {
             left: header.count,
             answer: self,
         })
+    }
+
+    /// How the reply came over RDMA.
+    pub(super) fn delivery(&self) -> Delivery {
+        self.reply.delivery().unwrap_or_default()
     }
 
     /// Fails unless every operation succeeded.

@@ -8,6 +8,7 @@
 mod acl;
 mod attributes;
 mod backchannel;
+mod chunk_checks;
 mod compound;
 mod directory;
 mod file;
