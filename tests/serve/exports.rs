@@ -1,5 +1,6 @@
 //! `--exports`: checking, starting and reloading.
 
+use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -61,6 +62,36 @@ fn a_bad_entry_is_logged_and_counted_until_its_directory_appears() {
     home.await_log("is no longer left out");
     assert_eq!(home.list("late").unwrap(), "");
     assert_eq!(home.export_gauges(), ["served 2", "left_out 0", "errors 0"]);
+}
+
+#[test]
+fn the_state_of_a_replaced_directory_is_unlocked_and_kept_for_its_return() {
+    let home = Home::new();
+    home.write_exports("~/data localhost(insecure)");
+    let server = home.serve(&["--exports", "exports"]).unwrap();
+    let states = || {
+        let entries = fs::read_dir(home.path("state")).unwrap();
+        let paths = entries.map(|entry| entry.unwrap().path());
+        Vec::from_iter(paths.filter(|path| path.join("key").exists()))
+    };
+    let is_unused = |state: &Path| fs::File::open(state).unwrap().try_lock().is_ok();
+    let [first] = &states()[..] else {
+        panic!("one export has one state directory");
+    };
+    let key = fs::read(first.join("key")).unwrap();
+    assert!(!is_unused(first));
+
+    fs::rename(home.path("data"), home.path("old")).unwrap();
+    home.reload(&server, "~/data localhost(insecure)", ": 1 export");
+    wait_until(|| is_unused(first));
+    assert_eq!(states().len(), 2);
+
+    fs::rename(home.path("data"), home.path("new")).unwrap();
+    fs::rename(home.path("old"), home.path("data")).unwrap();
+    drop(server);
+    let _server = home.serve(&["--exports", "exports"]).unwrap();
+    assert!(!is_unused(first));
+    assert_eq!(fs::read(first.join("key")).unwrap(), key);
 }
 
 #[test]
