@@ -61,6 +61,16 @@ impl RequestContext<'_> {
         context.fs.posix_acl(&cx, context.node, kind).await
     }
 
+    /// An ACL as clients see it. As with Linux nfsd, a file that has no access ACL shows the one
+    /// that is equivalent to its mode, even on a file system without ACLs.
+    pub(crate) async fn shown_acl(&self, object: &Object, kind: AclKind) -> Result<PosixAcl> {
+        let acl = self.posix_acl(object, kind).await?;
+        if acl.is_empty() && kind == AclKind::Access {
+            return Ok(PosixAcl::from_mode(object.attributes.mode));
+        }
+        Ok(acl)
+    }
+
     /// Fails unless the caller may set the ACLs of `object`.
     pub(crate) async fn ensure_may_set_acl(&self, object: &Object) -> Result<()> {
         let context = self.file_context(object)?;

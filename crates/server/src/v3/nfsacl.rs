@@ -54,8 +54,8 @@ impl V3Handler<'_, '_> {
             ),
         ] {
             if mask & (entries_bit | count_bit) != 0 {
-                acl.entries =
-                    wire::acl_entries(&self.acl(object, kind).await?, kind, &object.attributes);
+                let shown = self.request.shown_acl(object, kind).await?;
+                acl.entries = wire::acl_entries(&shown, kind, &object.attributes);
                 acl.count = acl.entries.len() as u32;
             }
             if mask & entries_bit == 0 {
@@ -82,16 +82,6 @@ impl V3Handler<'_, '_> {
             }
         }
         Ok(())
-    }
-
-    /// Reads one of the file's ACLs. In NFSACL every file has an access ACL, so a file without one
-    /// gets the ACL that is equivalent to its mode.
-    async fn acl(&self, object: &Object, kind: AclKind) -> fs::Result<PosixAcl> {
-        let acl = self.request.posix_acl(object, kind).await?;
-        if acl.is_empty() && kind == AclKind::Access {
-            return Ok(PosixAcl::from_mode(object.attributes.mode));
-        }
-        Ok(acl)
     }
 }
 

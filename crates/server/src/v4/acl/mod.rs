@@ -5,7 +5,7 @@
 
 mod to_posix;
 
-use flitfs_fs::{AclKind, FileType, PosixAcl};
+use flitfs_fs::{AclKind, FileType};
 use flitfs_nfs::v4::{Ace, Attributes, Status};
 
 pub(super) use self::to_posix::{ACES_MAX, PosixAcls};
@@ -14,16 +14,11 @@ use crate::export::{FileId, Object};
 use crate::wire::acl_entries;
 
 impl Compound<'_> {
-    /// As with Linux nfsd, a file that has no ACL shows one that is made from its mode, even on a
-    /// file system without ACLs.
     pub(super) async fn acl(&self, id: &FileId) -> OpReply<Vec<Ace<'static>>> {
         let object = self.resolve(*id).await?;
         let file = &object.attributes;
-        let mut access = self.request.posix_acl(&object, AclKind::Access).await?;
-        if access.is_empty() {
-            access = PosixAcl::from_mode(file.mode);
-        }
-        let default = self.request.posix_acl(&object, AclKind::Default).await?;
+        let access = self.request.shown_acl(&object, AclKind::Access).await?;
+        let default = self.request.shown_acl(&object, AclKind::Default).await?;
         Ok(Ace::from_posix(
             &acl_entries(&access, AclKind::Access, file),
             &acl_entries(&default, AclKind::Default, file),
