@@ -81,6 +81,9 @@ impl Compound<'_> {
     pub(super) async fn open_downgrade(&mut self, call: OpenDowngrade) -> OpReply<Stateid> {
         let lookup = self.exact_stateid_lookup(call.stateid)?;
         let share = share(call.access, call.deny)?;
+        if self.minor_version == 0 {
+            self.state().stateids().check_opened_for(lookup, share)?;
+        }
         let reading = self.reopen_for_reading(lookup, share).await;
         let stateid = self.state().downgrade(lookup, share, reading).await?;
         self.set_current_stateid(stateid)

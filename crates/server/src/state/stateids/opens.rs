@@ -14,6 +14,8 @@ use crate::state::{Error, Result};
 pub(super) struct OpenState {
     pub(super) owner: Arc<[u8]>,
     pub(super) share: Share,
+    /// The union of the accesses of the OPENs that asked only to read or only to write.
+    sole_accesses: Share,
     pub(super) reader: Option<AuthorizedFile>,
     pub(super) writer: Option<AuthorizedFile>,
     /// The lock stateids that were made under this open.
@@ -98,6 +100,7 @@ impl StateidTable {
             let open = OpenState {
                 owner: opening.owner.into(),
                 share: Share::default(),
+                sole_accesses: Share::default(),
                 reader: None,
                 writer: None,
                 lock_stateids: Default::default(),
@@ -108,6 +111,9 @@ impl StateidTable {
         let access = opening.share.access();
         self.change_open(number, |open| {
             open.share = open.share.union(opening.share);
+            if let Some(sole) = opening.share.sole_access() {
+                open.sole_accesses = open.sole_accesses.union(sole);
+            }
             let mut displaced = [None, None];
             if access.read {
                 displaced[0] = open.reader.replace(authorized.clone());
@@ -133,6 +139,16 @@ impl StateidTable {
         Ok(stateid)
     }
 
+    /// Checks that the access of `share` is what some of the owner's OPENs asked for, as NFSv4.0
+    /// demands of a downgrade (RFC 7530 §16.19.4).
+    pub(crate) fn check_opened_for(&self, lookup: StateidLookup, share: Share) -> Result {
+        let asked = self.find_open(lookup)?.1.sole_accesses;
+        match share.sole_access() {
+            Some(sole) if asked.union(sole) != asked => Err(Error::NotHeld),
+            _ => Ok(()),
+        }
+    }
+
     /// Narrows an open to `share`. If `reading` is given, it replaces the file that the open reads
     /// through.
     pub(in crate::state) fn downgrade(
@@ -148,6 +164,7 @@ impl StateidTable {
         let access = share.access();
         self.change_open(number, |open| {
             open.share = share;
+            open.sole_accesses = share.sole_access().unwrap_or(open.sole_accesses);
             let reader = match reading {
                 Some(authorized) => open.reader.replace(authorized.clone()),
                 None => open.reader.take_if(|_| !access.read),

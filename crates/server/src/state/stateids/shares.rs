@@ -63,6 +63,11 @@ impl Share {
         }
     }
 
+    /// The access of a share that only reads or only writes.
+    pub(super) fn sole_access(self) -> Option<Self> {
+        matches!(self.access, READ | WRITE).then(|| Self::plain(self.access))
+    }
+
     fn bits(self) -> [u32; 4] {
         let Self { access, deny } = self;
         [access & 1, access >> 1, deny & 1, deny >> 1]

@@ -95,6 +95,35 @@ fn a_lock_conflicts_across_minor_versions_and_gives_no_client_id_away() {
 }
 
 #[test]
+fn an_open_is_downgraded_only_to_an_access_that_one_of_its_opens_asked_for() {
+    let server = serve(builder());
+    let client = Client40::new(&server, "a");
+    let owner = client.owner("o");
+    let open = |access| {
+        let call = Open {
+            access,
+            ..owner.open_call("file")
+        };
+        owner.open_with(client.root(), call).unwrap()
+    };
+    let downgrade = |(file, stateid), access| {
+        let call = OpenDowngrade {
+            stateid,
+            seqid: owner.next(),
+            access,
+            deny: 0,
+        };
+        client.on(file, call).map(drop)
+    };
+    assert_eq!(downgrade(open(Open::BOTH), Open::READ), Err(Status::INVAL));
+    open(Open::WRITE);
+    assert_eq!(downgrade(open(Open::READ), Open::READ), Ok(()));
+    // That downgrade has undone the OPEN for writing.
+    assert_eq!(downgrade(open(Open::BOTH), Open::WRITE), Err(Status::INVAL));
+    assert_eq!(downgrade(open(Open::BOTH), Open::READ), Ok(()));
+}
+
+#[test]
 fn a_file_that_is_open_for_writing_can_be_committed_whatever_its_mode() {
     let export = DiskExport::new();
     let mut client = Client40::new(&export.server, "a");
