@@ -11,7 +11,9 @@ for version in 3 4; do
   same "$(nfs-ls "$(url directory)" | awk '{print $(NF - 1), $NF}')" '3000001 down'
   nfs-cp "$(url directory/down)" down
   cmp original down
-  nfs-cp original "$(url directory/up)"
-  cmp original export/directory/up
+  # Before 5.0, libnfs cannot encode an NFSv4 call of more than 4 KiB.
+  if [ $version = 4 ]; then truncate -s 3001 down; fi
+  nfs-cp down "$(url directory/up)"
+  cmp down export/directory/up
   rm down export/directory/up
 done
