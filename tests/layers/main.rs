@@ -33,7 +33,7 @@ fn no_crate_has_an_import_cycle() {
 #[test]
 fn no_front_end_of_the_server_imports_another() {
     let is_front_end =
-        |path: &Segments| ["mount", "rpcbind", "v3", "v4"].contains(&&*path.join("::"));
+        |path: &Segments| ["mount", "nlm", "rpcbind", "v3", "v4"].contains(&&*path.join("::"));
     let mut imports = Crate::read("crates/server/src/lib.rs".as_ref()).imports();
     imports.retain(|(from, to), _| is_front_end(from) && is_front_end(to));
     assert_eq!(imports, Imports::new());

@@ -1,4 +1,4 @@
-//! Wire types of NFSv3, NFSv4, MOUNT, NFSACL and rpcbind. Nothing here does I/O.
+//! Wire types of NFSv3, NFSv4, MOUNT, NFSACL, NLM, NSM and rpcbind. Nothing here does I/O.
 //!
 //! A procedure is the type of its arguments, and [`Request`] gives that type its number and its
 //! results. Names borrow from the message that they were decoded from.
@@ -18,6 +18,8 @@
 mod handle;
 pub mod mount;
 pub mod nfsacl;
+pub mod nlm;
+pub mod nsm;
 mod request;
 pub mod rpcbind;
 mod status;

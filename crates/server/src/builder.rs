@@ -46,6 +46,7 @@ pub struct Builder {
     lease: Duration,
     client_records: Option<Arc<ClientRecords>>,
     advice: Option<&'static Advice>,
+    rpcbind_port: u16,
 }
 
 impl Server {
@@ -67,6 +68,7 @@ impl Server {
             lease: LEASE,
             client_records: None,
             advice: None,
+            rpcbind_port: flitfs_nfs::rpcbind::PORT,
         }
     }
 }
@@ -187,6 +189,7 @@ impl Builder {
             Arc::new(state),
             self.manages_gids.then(ManagedGroups::default),
             self.listen.includes(Transport::Tcp),
+            self.rpcbind_port,
         )
         .with_metrics(self.has_metrics.then(Arc::default)))
     }
@@ -410,7 +413,7 @@ impl Builder {
         self
     }
 
-    /// Lets NFSv4 clients reclaim their opens and locks from the next server that has these records
+    /// Lets clients reclaim their opens and locks from the next server that has these records
     /// and the same [key](Self::key). Without records, clients cannot reclaim. Only one server may
     /// use the records at a time.
     pub fn client_records(mut self, records: ClientRecords) -> Self {
@@ -422,6 +425,14 @@ impl Builder {
     /// of this library, or the options of the exports file.
     pub fn advice(mut self, advice: &'static Advice) -> Self {
         self.advice = Some(advice);
+        self
+    }
+
+    /// For tests, which cannot bind port 111: sets the port at which the lock manager asks each
+    /// host's rpcbind. With 0, it calls nobody.
+    #[doc(hidden)]
+    pub fn rpcbind_port(mut self, port: u16) -> Self {
+        self.rpcbind_port = port;
         self
     }
 }

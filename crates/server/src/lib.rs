@@ -17,7 +17,7 @@
 //!
 //! Inside the crate, `loader` puts the exports in force, `policy` holds their rules for clients,
 //! and `admission` applies those to each connection. `service` routes each call to a front end:
-//! `v3`, `v4` or `mount`. The front ends only translate. File handles, squashing and every
+//! `v3`, `v4`, `nlm` or `mount`. The front ends only translate. File handles, squashing and every
 //! permission check belong to `export`, and opens, locks and leases to `state`.
 
 #[cfg(any(test, fuzzing))]
@@ -34,6 +34,7 @@ mod hang_guard;
 mod listen;
 mod loader;
 mod mount;
+mod nlm;
 mod policy;
 mod random;
 mod refusals;

@@ -189,6 +189,9 @@ impl Server {
         listeners.rpc.spawn(service.state().run());
         listeners
             .rpc
+            .spawn(service.clone().run_lock_manager(listeners.ports.mount_udp));
+        listeners
+            .rpc
             .spawn(wait_for_back_ends.0.stalls.clone().run(metrics.clone()));
         let follows_mounts = !matches!(loader, Loader::Set(_));
         let loader = Arc::new(Mutex::new(loader));

@@ -2,7 +2,7 @@
 //!
 //! The RPC server first asks for a call's [`Demand`], to reserve memory for it, and then runs
 //! [`Service::call`]. That fetches the connection's cached [`Admission`], builds a
-//! [`RequestContext`] from it, and calls `v3`, `v4` or `mount`.
+//! [`RequestContext`] from it, and calls `v3`, `v4`, `nlm` or `mount`.
 
 use std::fmt::Display;
 use std::future::poll_fn;
@@ -14,19 +14,21 @@ use flitfs_nfs::v3::Status;
 use flitfs_nfs::{Outcome, Request, mount, nfsacl};
 use flitfs_rpc::server::{Call, Demand, Peer, Program, Service, Traffic};
 use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal, Transport};
+use flitfs_runtime::{BoxFuture, Pool};
 use flitfs_xdr::{Decoder, Message};
 
 use crate::admission::{AccessControl, Admission, PeerAccess, Rejection, Rejections};
 use crate::export::{Account, CommonState, ExportTable, Protocol, RequestContext};
 use crate::metrics::Metrics;
 use crate::mount::MountService;
+use crate::nlm::{self, Caller, Nlm, Readmit};
 use crate::policy::ManagedGroups;
 use crate::reply_cache::ConnectionId;
 use crate::state::State;
 use crate::v3::{self, V3};
 use crate::v4::{self, V4};
 
-/// Serves NFSv3, NFSACL, NFSv4 and MOUNT.
+/// Serves NFSv3, NFSACL, NFSv4, MOUNT, NLM and NSM.
 pub(crate) struct NfsService {
     programs: Vec<Program<Protocol>>,
     access_control: AccessControl,
@@ -35,6 +37,7 @@ pub(crate) struct NfsService {
     groups: Option<ManagedGroups>,
     v3: V3,
     v4: V4,
+    nlm: Arc<Nlm>,
     mounts: MountService,
     rejections: Rejections,
     next_connection: AtomicU64,
@@ -54,6 +57,7 @@ impl NfsService {
         state: Arc<State>,
         groups: Option<ManagedGroups>,
         nfs_on_tcp: bool,
+        rpcbind_port: u16,
     ) -> Self {
         Self {
             programs: programs(nfs_on_tcp),
@@ -62,6 +66,7 @@ impl NfsService {
             groups,
             v3: V3::new(),
             v4: V4::new(state.clone()),
+            nlm: Nlm::new(state.clone(), rpcbind_port),
             state,
             mounts: MountService::default(),
             rejections: Rejections::default(),
@@ -80,6 +85,11 @@ impl NfsService {
 
     pub(crate) fn state(&self) -> Arc<State> {
         self.state.clone()
+    }
+
+    /// Does the lock manager's work between calls, for as long as the server runs.
+    pub(crate) async fn run_lock_manager(self: Arc<Self>, udp_port: u16) {
+        self.nlm.run(&*self, udp_port).await;
     }
 
     /// The exports that are in force.
@@ -108,6 +118,9 @@ impl NfsService {
     ) -> Result<(), Refusal> {
         let peer = &connection.peer_access.peer;
         let procedure = call.procedure;
+        if nlm::is_monitor_call(procedure) {
+            return self.nlm.monitor_call(peer, call, results);
+        }
         if procedure.number == NULL {
             return Ok(());
         }
@@ -123,12 +136,7 @@ impl NfsService {
             self.log_refusal(peer, procedure, denial);
             return reject(procedure, results);
         }
-        let groups = match (&self.groups, call.credential) {
-            (Some(groups), Credential::Sys(claim)) => {
-                Some(Box::pin(self.with_leases_paused(peer, groups.of(claim.uid))).await)
-            }
-            _ => None,
-        };
+        let groups = self.managed_groups(peer, call.credential).await;
         let request = RequestContext::new(
             &self.common,
             &admission.view,
@@ -139,12 +147,28 @@ impl NfsService {
         );
         match protocol {
             Protocol::Mount => Box::pin(self.mounts.call(&request, call, results)).await,
+            Protocol::Nlm => {
+                let caller = Caller {
+                    peer_access: connection.peer_access.clone(),
+                    credential: call.credential.clone(),
+                };
+                let id = connection.id;
+                Box::pin(self.nlm.call(&request, &caller, id, call, results)).await
+            }
             Protocol::V4 => self.v4.call(&request, connection.id, call, results).await,
             Protocol::V3 => {
                 connection.peer_access.note_v3_call();
                 self.v3.call(&request, connection.id, call, results).await
             }
         }
+    }
+
+    /// The caller's groups, if the server looks them up itself.
+    async fn managed_groups(&self, peer: &Peer, credential: &Credential) -> Option<Arc<[u32]>> {
+        let (Some(groups), Credential::Sys(claim)) = (&self.groups, credential) else {
+            return None;
+        };
+        Some(Box::pin(self.with_leases_paused(peer, groups.of(claim.uid))).await)
     }
 
     /// The slow path of admission: checks the peer afresh if need be, and waits while a reload is
@@ -192,6 +216,34 @@ impl NfsService {
         if procedure.number != NULL {
             self.common.refusals.log(peer.addr.ip(), why);
         }
+    }
+}
+
+impl Readmit for NfsService {
+    async fn readmit<T: Send>(
+        &self,
+        caller: &Caller,
+        work: impl for<'r> FnOnce(&'r RequestContext<'r>) -> BoxFuture<'r, T> + Send,
+    ) -> Option<T> {
+        let Caller {
+            peer_access,
+            credential,
+        } = caller;
+        let admission = self.access_control.evaluate(peer_access).await;
+        if admission.denial.is_some() {
+            return None;
+        }
+        let groups = self.managed_groups(&peer_access.peer, credential).await;
+        let pool = Pool::default();
+        let request = RequestContext::new(
+            &self.common,
+            &admission.view,
+            credential,
+            groups.as_deref(),
+            Protocol::Nlm,
+            &pool,
+        );
+        Some(work(&request).await)
     }
 }
 
@@ -301,6 +353,7 @@ impl Service for NfsService {
         match (protocol, procedure.number) {
             (_, NULL) => Demand::SMALL,
             (Protocol::V3, _) => v3::demand(procedure, arguments, &account_of),
+            (Protocol::Nlm, _) => nlm::demand(procedure, arguments, &account_of),
             (Protocol::V4, _) => v4::demand(arguments, &account_of),
             (Protocol::Mount, _) if crate::mount::is_listing(procedure) => Demand::UNKNOWN,
             (Protocol::Mount, _) => Demand::SMALL,
@@ -330,7 +383,7 @@ impl Service for NfsService {
 
 /// The programs that are served, and the transports of each.
 fn programs(nfs_on_tcp: bool) -> Vec<Program<Protocol>> {
-    use flitfs_nfs::{v3, v4};
+    use flitfs_nfs::{nlm, nsm, v3, v4};
 
     let tcp_and_udp = |transport| matches!(transport, Transport::Tcp | Transport::Udp);
     let nfs: fn(Transport) -> bool = if nfs_on_tcp {
@@ -352,6 +405,8 @@ fn programs(nfs_on_tcp: bool) -> Vec<Program<Protocol>> {
             versions: 1..=mount::VERSION,
             ..row(mount::PROGRAM, mount::VERSION, tcp_and_udp, Protocol::Mount)
         },
+        row(nlm::PROGRAM, nlm::VERSION, tcp_and_udp, Protocol::Nlm),
+        row(nsm::PROGRAM, nsm::VERSION, tcp_and_udp, Protocol::Nlm),
     ]
 }
 

@@ -6,6 +6,7 @@ mod connect;
 mod driver;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod one_shot;
 mod suspension;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ use driver::{Command, Driver};
 use flitfs_rdma as rdma;
 use flitfs_runtime::Pool;
 use flitfs_xdr::Encode;
+pub use one_shot::OneShot;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use crate::Error;

@@ -109,10 +109,12 @@ pub(crate) struct RequestContext<'a> {
     resources: CallResources<'a>,
 }
 
-/// The protocol of a call, and so the front end that serves it. NFSACL counts as NFSv3.
+/// The protocol of a call, and so the front end that serves it. NFSACL counts as NFSv3, and NSM
+/// as NLM.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(crate) enum Protocol {
     Mount,
+    Nlm,
     V3,
     V4,
 }

@@ -1,6 +1,6 @@
 //! What a client holds on a file between calls: opens, byte-range locks and watches.
 
-use flitfs_fs::{Access, ByteRange, Error, Lock, Result, Watch};
+use flitfs_fs::{Access, ByteRange, Error, Lock, LockKind, Result, Watch};
 
 use super::{FileId, Node, Object, RequestContext, permission};
 
@@ -47,6 +47,27 @@ impl RequestContext<'_> {
             access,
             held: context.fs.open(&cx, context.node, access).await?,
         })
+    }
+
+    /// Opens `file` for a lock that comes without an open of its own.
+    ///
+    /// Permission to read is enough for either kind of lock, as it is in Linux's nfsd. That is
+    /// because clients send `flock(2)` this way, which needs no descriptor that can write.
+    pub(crate) async fn open_for_lock(&self, file: &Object, kind: LockKind) -> Result<OpenFile> {
+        file.ensure_regular()?;
+        let is_exclusive = kind == LockKind::Exclusive;
+        if is_exclusive {
+            self.file_context(file)?.ensure_writable()?;
+        }
+        let only = |write: bool| Access {
+            read: !write,
+            write,
+            execute: false,
+        };
+        match self.open(file, only(false), true).await {
+            Err(Error::AccessDenied) if is_exclusive => self.open(file, only(true), true).await,
+            opened => opened,
+        }
     }
 
     /// Resolves the file of `open`, and grants the open's access. The caller must therefore be the
@@ -176,6 +197,15 @@ impl LockHolder {
             // The back end says that nobody else takes locks.
             None => Some(Watch::new(())),
         }
+    }
+
+    /// Makes the holder's exclusive lock on `range` a shared one.
+    pub(crate) async fn downgrade(&self, range: ByteRange) -> Result<()> {
+        let kind = LockKind::Shared;
+        if let Some(holder) = &self.0 {
+            holder.lock(Lock { range, kind }).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn unlock(&self, range: ByteRange) -> Result<()> {

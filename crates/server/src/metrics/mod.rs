@@ -45,7 +45,7 @@ pub struct ExportCounts {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// A retransmitted call got its first reply again, from NFSv3's reply cache or an NFSv4 slot.
+    /// A retransmitted call got its first reply again, from a reply cache or an NFSv4 slot.
     ReplyCacheHit,
     /// An event loop read a file's data without waiting.
     ReadCacheHit,
@@ -59,6 +59,7 @@ impl Metrics {
         names::calls()
             .zip(self.calls.read())
             .map(|((protocol, name), timing)| (protocol, name, timing))
+            .filter(|(_, name, _)| !name.is_empty())
     }
 
     /// The name and the timing of each NFSv4 operation.
@@ -119,16 +120,15 @@ impl Metrics {
 pub(crate) struct CallTimer<'a> {
     metrics: &'a Metrics,
     procedure: Procedure,
-    /// The offset in the results at which the call's status will be encoded.
+    /// The offset in the results at which the call's results will be encoded.
     status_at: usize,
     start: Instant,
 }
 
 impl CallTimer<'_> {
     pub(crate) fn finish(self, results: &Message, outcome: &Result<(), Refusal>) {
-        let has_failed = outcome.is_err()
-            || names::has_status(self.procedure)
-                && !results.reduced()[self.status_at..].starts_with(&[0; 4]);
+        let status = names::status(self.procedure, &results.reduced()[self.status_at..]);
+        let has_failed = outcome.is_err() || status.is_some_and(|status| *status != [0; 4]);
         let index = names::call_index(self.procedure);
         self.metrics
             .calls

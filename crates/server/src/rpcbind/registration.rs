@@ -11,15 +11,13 @@ use std::time::Duration;
 use std::{io, mem};
 
 use flitfs_nfs::rpcbind::Mapping;
-use flitfs_nfs::{mount, v3};
+use flitfs_nfs::{mount, nlm, v3};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
 use super::system::SystemRpcbind;
 use super::{AnnounceError, ProgramEntry};
-
-const NLM_PROGRAM: u32 = 100_021;
 
 /// Withdraws the server's entries when it is dropped.
 pub(super) struct Registration {
@@ -149,7 +147,7 @@ impl Registrar {
     async fn register(&mut self, rpcbind: &SystemRpcbind) -> io::Result<()> {
         let listing = rpcbind.dump().await?;
         let present = listing.mappings()?;
-        self.note_lock_service(other_server(&present, NLM_PROGRAM, self.tcp_port));
+        self.note_lock_service(other_server(&present, nlm::PROGRAM, self.tcp_port));
         let missed_before = mem::take(&mut self.missing);
         for entry in &self.entries {
             if entry.is_in(&present)
@@ -178,11 +176,15 @@ impl Registrar {
         match (self.other_lock_port.swap(port, Relaxed), port) {
             (0, 1..) => warn!(
                 "NFSv3 clients cannot lock files: rpcbind sends them to port {port} for program \
-                 {NLM_PROGRAM}. The kernel's lockd takes that program while nfsd runs, or while \
-                 this machine has an NFSv3 mount without nolock"
+                 {}. The kernel's lockd takes that program while nfsd runs, or while this machine \
+                 has an NFSv3 mount without nolock",
+                nlm::PROGRAM
             ),
             (1.., 0) => {
-                info!("program {NLM_PROGRAM} is free, so NFSv3 clients can lock files again")
+                info!(
+                    "program {} is free, so NFSv3 clients can lock files again",
+                    nlm::PROGRAM
+                )
             }
             _ => {}
         }

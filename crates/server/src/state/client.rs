@@ -130,6 +130,11 @@ impl Client {
         is_among(&self.host) || self.protocol.addresses(self).iter().any(is_among)
     }
 
+    /// Lets a new client that is known to have no record take state at once.
+    pub(crate) fn skip_reclaims(&self) {
+        _ = self.recovery.complete();
+    }
+
     /// Whether a delegation of this client was revoked, and it has not yet acknowledged that.
     pub(crate) fn has_revoked(&self) -> bool {
         self.has_revoked.load(SeqCst)

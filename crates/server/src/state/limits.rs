@@ -36,6 +36,18 @@ pub(crate) const HOST_CLIENTS: Limit = Limit::new(
 );
 pub(crate) const CLIENT_SESSIONS: Limit =
     Limit::new(16, "sessions of one client", SharedBy::OneClient);
+pub(crate) const NLM_CLIENTS: Limit = Limit::new(4096, "NLM clients", SharedBy::AllClients);
+pub(crate) const HOST_NLM_CLIENTS: Limit = Limit::new(
+    256,
+    "NLM clients from one address",
+    SharedBy::ClientsOfOneHost,
+);
+pub(crate) const BLOCKED_LOCKS: Limit = Limit::new(4096, "blocked NLM locks", SharedBy::AllClients);
+pub(crate) const HOST_BLOCKED_LOCKS: Limit = Limit::new(
+    1024,
+    "blocked NLM locks from one address",
+    SharedBy::ClientsOfOneHost,
+);
 pub(crate) const STATEIDS: Limit = Limit::new(
     256 * 1024,
     "opens, lock owners and delegations",

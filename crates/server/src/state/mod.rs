@@ -9,7 +9,7 @@
 //! | Layer | Modules |
 //! |---|---|
 //! | Work in the background | `reaper` |
-//! | What front ends ask for | `opens`, `locking`, `inventory` |
+//! | What front ends ask for | `opens`, `locking`, `nlm`, `inventory` |
 //! | Taking state back | `task`, `release`, `courtesy`, `delegations`, `shortage` |
 //! | The tables | `locks`, `stateids`, `recovery` |
 //! | One client | `name`, `lease`, `reclaim`, `changes`, `client_locks`, `client` |
@@ -50,6 +50,7 @@ pub(crate) mod limits;
 mod locking;
 mod locks;
 mod name;
+mod nlm;
 mod opens;
 mod pause;
 mod reaper;
@@ -70,17 +71,16 @@ use flitfs_fs::ClientRecords;
 use parking_lot::{RwLock, RwLockReadGuard};
 use tokio::sync::mpsc;
 
-use self::client::ClientId;
 #[cfg(test)]
 pub(crate) use self::client::Unreachable;
-pub(crate) use self::client::{Client, ClientDescription, ClientProtocol, RunningChange};
+pub(crate) use self::client::{Client, ClientDescription, ClientId, ClientProtocol, RunningChange};
 use self::clock::Clock;
 pub(crate) use self::error::{Error, Result};
 pub(crate) use self::inventory::StateItem;
 pub(crate) use self::limits::Limit;
 use self::locks::LockTable;
 pub(crate) use self::locks::{LockConflict, LockOwner, LockRequest};
-pub(crate) use self::name::{ClientName, ClientNameKey, ServerOwner, principal};
+pub(crate) use self::name::{ClientName, ClientNameKey, NlmRoute, ServerOwner, principal};
 pub(crate) use self::pause::Pause;
 use self::pause::Pauses;
 pub(crate) use self::reclaim::ReclaimLevel;
@@ -99,6 +99,10 @@ pub(crate) struct State {
     /// records do.
     pub(crate) server_id: [u8; 16],
     pub(crate) recovery: Recovery,
+    /// The number by which NSM tells this run of the server from earlier ones.
+    pub(crate) nsm_state: i32,
+    /// The NLM clients that had records when the server started.
+    pub(crate) nlm_clients_before_restart: Vec<ClientName>,
     lease: Duration,
     clock: Clock,
     pauses: Pauses,
@@ -130,12 +134,22 @@ impl State {
         // Sending fails only once the server has stopped.
         let locks = LockTable::new(move |event| _ = lock_tasks.send(ReaperTask::Lock(event)));
         let now = Instant::now();
+        let recovery = Recovery::open(records.clone(), stateids.clone(), lease, now)?;
+        let nlm_clients_before_restart = recovery.awaited_nlm_clients();
         Ok(Self {
             server_id: match &records {
                 Some(records) => records.server_id(),
                 None => random()?,
             },
-            recovery: Recovery::open(records, stateids.clone(), lease, now)?,
+            recovery,
+            nsm_state: match &records {
+                Some(records) if !nlm_clients_before_restart.is_empty() => {
+                    records.advance_nsm_state()?
+                }
+                // Nobody will be notified, so the number need not differ from the last.
+                _ => 1,
+            },
+            nlm_clients_before_restart,
             lease,
             clock: Clock::new(2 * reaper::tick(lease), now),
             pauses: Pauses::default(),

@@ -1,5 +1,6 @@
 //! The name by which a client is recognised across restarts (RFC 8881 §2.4).
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use flitfs_rpc::{Credential, Transport};
@@ -9,7 +10,7 @@ use flitfs_rpc::{Credential, Transport};
 pub(crate) struct ClientName {
     /// The server owner that the client was shown.
     pub(crate) server: ServerOwner,
-    /// The client's name for itself (`co_ownerid`).
+    /// The client's name for itself (`co_ownerid`, or NLM's `caller_name`).
     pub(crate) owner: Arc<[u8]>,
     /// The user who established the client ID, as [`principal`] gives it.
     pub(crate) principal: Option<u32>,
@@ -30,6 +31,16 @@ pub(crate) enum ServerOwner {
     Rdma,
     /// Stored records of format 1 do not say which server owner their client was shown.
     Unknown,
+    /// NLM has no server owners, but its clients likewise take each route for another server.
+    Nlm(NlmRoute),
+}
+
+/// How an NLM client reaches the server, and so how it is called back. Both ports are 0.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(crate) struct NlmRoute {
+    pub(crate) transport: Transport,
+    pub(crate) client: SocketAddr,
+    pub(crate) server: SocketAddr,
 }
 
 impl ServerOwner {
@@ -51,8 +62,19 @@ impl ClientName {
         (self.server, self.owner.clone())
     }
 
-    /// This name as a stored record of format 1 has it.
+    /// The client's route, if it speaks NLM.
+    pub(crate) fn nlm_route(&self) -> Option<NlmRoute> {
+        match self.server {
+            ServerOwner::Nlm(route) => Some(route),
+            _ => None,
+        }
+    }
+
+    /// This name as a stored record of format 1 has it. No NLM client has such a record.
     pub(crate) fn without_server(&self) -> Self {
+        if self.nlm_route().is_some() {
+            return self.clone();
+        }
         Self {
             server: ServerOwner::Unknown,
             ..self.clone()

@@ -136,11 +136,17 @@ impl State {
     }
 
     fn sweep_lease(&self, client: Arc<Client>, elapsed: Duration) {
+        // An NLM client has no lease. It is only forgotten once it has been idle for as long.
+        if client.name.nlm_route().is_some()
+            && (self.holds_any(&client) || !client.recovery.is_complete())
+        {
+            client.lease.renew();
+        }
         let is_connected = || !client.protocol.addresses(&client).is_empty();
         match client.lease.sweep(elapsed, self.lease, is_connected) {
             LeaseTransition::Unchanged if !client.lease.is_expired() => {}
             LeaseTransition::Returned => self.post(ReaperTask::EndCourtesy(client)),
-            _ if !self.stateids().holds_any(client.id) && !client.locks.holds_any() => {
+            _ if !self.holds_any(&client) => {
                 if client.lease.end_if_expired() {
                     self.begin_release(&client);
                 }
@@ -149,6 +155,10 @@ impl State {
             LeaseTransition::Expired => self.post(ReaperTask::BeginCourtesy(client)),
             LeaseTransition::Abandoned => _ = self.evict(&client, EvictionReason::Abandoned),
         }
+    }
+
+    fn holds_any(&self, client: &Client) -> bool {
+        self.stateids().holds_any(client.id) || client.locks.holds_any()
     }
 
     async fn maintain_records(&self) {

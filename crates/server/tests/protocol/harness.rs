@@ -25,6 +25,7 @@ pub(crate) const STAFF: u32 = 70_100;
 pub(crate) fn builder() -> Builder {
     let builder = Server::builder().any_ports().transports([Transport::Tcp]);
     builder
+        .rpcbind_port(0)
         .writable(true)
         .squash(Squash::None)
         .acts_as_caller(true)

@@ -14,6 +14,7 @@ mod handles;
 mod harness;
 mod listings;
 mod mount_protocol;
+mod nlm;
 mod permissions;
 mod retransmission;
 mod squashing;

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use super::StateError;
 use super::files::{self, PrivateDir};
@@ -68,11 +69,29 @@ impl ClientRecords {
         self.server_id
     }
 
+    /// Returns a new NSM state number, which is odd, and greater than the last that this returned.
+    ///
+    /// A client ignores a restart whose number it has seen before. So the number also keeps up with
+    /// the clock, in case the file is lost.
+    pub fn advance_nsm_state(&self) -> io::Result<i32> {
+        let stored = self.directory.read(NSM)?.unwrap_or_default();
+        let last = stored
+            .strip_prefix(NSM_FORMAT_1)
+            .and_then(<[u8]>::first_chunk);
+        let last = last.map_or(0, |&bytes| i32::from_be_bytes(bytes));
+        let age = (SystemTime::UNIX_EPOCH + NSM_EPOCH).elapsed();
+        let by_clock = i32::try_from(age.unwrap_or_default().as_secs()).unwrap_or(0);
+        let state = by_clock.max(last.wrapping_add(2)) | 1;
+        let stored = [NSM_FORMAT_1, &state.to_be_bytes()].concat();
+        self.directory.write(NSM, &stored)?;
+        Ok(state)
+    }
+
     /// Every record, in no order.
     pub fn load(&self) -> io::Result<Vec<Vec<u8>>> {
         let mut records = Vec::new();
         for name in self.directory.names()? {
-            if name == SERVER {
+            if name == SERVER || name == NSM {
                 continue;
             }
             match self.directory.read(&name)? {
@@ -144,4 +163,8 @@ fn name_of(record: &[u8]) -> String {
 const SERVER: &str = "server";
 const FORMAT_1: &[u8] = b"flitfs clients 1\n";
 const FORMAT_ANY: &[u8] = b"flitfs clients ";
+const NSM: &str = "nsm";
+const NSM_FORMAT_1: &[u8] = b"flitfs nsm 1\n";
+/// The start of 2025. The seconds since then fit in a state number until 2093.
+const NSM_EPOCH: Duration = Duration::from_secs(1_735_689_600);
 const SETS_MAX: u32 = 1024;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use flitfs_fs::{self as fs, ByteRange, Lock, Watch};
+use flitfs_fs::{self as fs, ByteRange, Lock, LockKind, Watch};
 use flitfs_nfs::v3::Handle;
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 
@@ -39,6 +39,15 @@ type OwnerKey = (ClientId, Arc<[u8]>);
 struct OwnerLocks {
     owner: LockOwner,
     ranges: LockRanges,
+    /// The last change to `ranges`, if it can be undone.
+    grant: Option<Box<Grant>>,
+}
+
+/// A lock that was taken for an owner who may no longer want it.
+struct Grant {
+    lock: Lock,
+    /// What the owner had of those bytes before.
+    replaced: Vec<Lock>,
 }
 
 /// An owner that was denied a lock and means to ask again.
@@ -67,6 +76,23 @@ impl<'a> FileLocksGuard<'a> {
         let held = self.table.held.values();
         held.filter(move |held| held.owner.client.id == client)
             .flat_map(|held| held.ranges.iter())
+    }
+
+    pub(in crate::state) fn holds(&self, owner: &LockOwner, lock: Lock) -> bool {
+        let held = self.table.held.get(&key(owner));
+        held.is_some_and(|held| held.ranges.contains(lock))
+    }
+
+    pub(in crate::state) fn is_in_the_way(&self, holder: &LockOwner, wanted: Lock) -> bool {
+        let held = self.table.held.get(&key(holder));
+        held.is_some_and(|held| held.ranges.conflict(wanted).is_some())
+    }
+
+    /// Keeps the file from being delegated for as long as it has locks.
+    pub(in crate::state) fn bar_delegations(&self) {
+        let mut files = self.file_ref.locks.files.lock();
+        let file = files.get_mut(&self.file_ref.id);
+        file.expect("it has a reference").bars_delegations = true;
     }
 
     /// The clients whose locks keep `owner` from having `wanted`.
@@ -115,6 +141,48 @@ impl<'a> FileLocksGuard<'a> {
             self.add_waiter(owner, file, wanted, conflict);
         }
         Ok(conflict)
+    }
+
+    /// Like [`Self::lock`], but remembers what [`Self::undo_grant`] needs.
+    pub(in crate::state) async fn grant(
+        &mut self,
+        owner: &LockOwner,
+        request: &LockRequest<'_>,
+    ) -> Result<Option<LockConflict>> {
+        let lock = request.wanted;
+        let held = self.table.held.get(&key(owner)).into_iter();
+        let replaced = held.flat_map(|held| held.ranges.within(lock.range));
+        let replaced = Vec::from_iter(replaced.take(REPLACED_MAX + 1));
+        let conflict = self.lock(owner, request).await?;
+        if conflict.is_none()
+            && replaced.len() <= REPLACED_MAX
+            && let Some(held) = self.table.held.get_mut(&key(owner))
+        {
+            held.grant = Some(Box::new(Grant { lock, replaced }));
+        }
+        Ok(conflict)
+    }
+
+    /// Undoes the grant of `lock`, except that a lock which it has made shared stays so.
+    pub(in crate::state) async fn undo_grant(&mut self, owner: &LockOwner, lock: Lock) -> Result {
+        let held = self.table.held.get_mut(&key(owner));
+        let Some(grant) = held.and_then(|held| held.grant.take_if(|grant| grant.lock == lock))
+        else {
+            return Ok(());
+        };
+        let mut gained = LockRanges::default();
+        gained.set(lock);
+        for old in grant.replaced {
+            gained.clear(old.range);
+            if (old.kind, lock.kind) == (LockKind::Shared, LockKind::Exclusive) {
+                self.table.holder.downgrade(old.range).await?;
+                self.update_ranges(owner, |ranges| ranges.set(old)).await;
+            }
+        }
+        for Lock { range, .. } in Vec::from_iter(gained.iter()) {
+            self.unlock(owner, range).await?;
+        }
+        Ok(())
     }
 
     pub(in crate::state) async fn unlock(&mut self, owner: &LockOwner, range: ByteRange) -> Result {
@@ -279,8 +347,10 @@ impl<'a> FileLocksGuard<'a> {
             OwnerLocks {
                 owner: owner.clone(),
                 ranges: LockRanges::default(),
+                grant: None,
             }
         });
+        held.grant = None;
         let before = held.ranges.len();
         change(&mut held.ranges);
         let after = held.ranges.len();
@@ -364,6 +434,8 @@ const WHOLE_FILE: ByteRange = ByteRange {
     first: 0,
     last: u64::MAX,
 };
+/// A grant that replaces more locks than this is not remembered, and so cannot be undone.
+const REPLACED_MAX: usize = 16;
 const FILE_WAITERS_MAX: usize = 512;
 /// How soon a waiter for a local process's lock is told to ask again.
 const LOCAL_RETRY: Duration = Duration::from_millis(100);

@@ -37,6 +37,11 @@ impl LockRanges {
             .rfind(|held| held.kind == LockKind::Exclusive || wanted.kind == LockKind::Exclusive)
     }
 
+    /// Whether one of these locks is of the same kind as `lock`, and has all its bytes.
+    pub(super) fn contains(&self, lock: Lock) -> bool {
+        self.within(lock.range).next() == Some(lock)
+    }
+
     /// Whether clearing `range` would cut one lock in two.
     pub(super) fn would_split(&self, range: ByteRange) -> bool {
         let held = self.overlapping(range).next();

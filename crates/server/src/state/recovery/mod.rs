@@ -39,7 +39,7 @@ use parking_lot::RwLock;
 
 use self::records::{RecordStore, RecoveryRecords};
 use super::stateids::StateidTable;
-use super::{Client, Error, ReclaimLevel, Result};
+use super::{Client, ClientName, Error, ReclaimLevel, Result};
 use crate::export::FileId;
 
 /// The async front of [`RecoveryRecords`], which hands whatever may touch the disk to the writer
@@ -65,6 +65,13 @@ impl Recovery {
             stateids,
             writer: Workers::new("flitfs-records", 1),
         })
+    }
+
+    /// This blocks while the records are being written, so it is only for the server's start.
+    pub(super) fn awaited_nlm_clients(&self) -> Vec<ClientName> {
+        let mut names = self.records.awaited();
+        names.retain(|name| name.nlm_route().is_some());
+        names
     }
 
     pub(crate) fn is_in_grace(&self) -> bool {
@@ -238,8 +245,12 @@ impl Recovery {
 /// The level of the state that `client` holds now.
 fn held_level(stateids: &RwLock<StateidTable>, client: &Client) -> ReclaimLevel {
     let level = stateids.read().reclaim_level(client.id);
-    if client.locks.holds_any() && !client.has_revoked() {
-        return ReclaimLevel::Locks;
+    if !client.locks.holds_any() || client.has_revoked() {
+        return level;
     }
-    level
+    // An NLM client is awaited for the whole grace period, and readers need not wait that long.
+    if client.name.nlm_route().is_some() {
+        return level.max(ReclaimLevel::MAY_HAVE_LOCKS);
+    }
+    ReclaimLevel::Locks
 }

@@ -3,13 +3,18 @@
 //! A record is XDR: the format version, the reclaim level, the lease in seconds, the client's
 //! optional user ID, and its name for itself. Format 1 ends there. Format 2 adds two booleans:
 //! whether the client knows the server by its RDMA owner, and whether it is a courtesy client.
+//!
+//! Format 3 is for NLM clients. In place of those booleans it has whether the client calls over
+//! UDP, and then the client's address and the server's, as text.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
+use flitfs_rpc::Transport;
 use flitfs_xdr::{Decode, Decoder, Encode};
 
-use crate::state::{ClientName, ReclaimLevel, ServerOwner};
+use crate::state::{ClientName, NlmRoute, ReclaimLevel, ServerOwner};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) struct RecoveryRecord {
@@ -18,7 +23,7 @@ pub(super) struct RecoveryRecord {
     pub(super) is_courtesy: bool,
 }
 
-/// The fields that both formats have.
+/// The fields that all formats have.
 #[derive(Decode, Encode)]
 struct StoredRecord<'a> {
     version: u32,
@@ -30,16 +35,23 @@ struct StoredRecord<'a> {
 
 impl RecoveryRecord {
     pub(super) fn encode(self, name: &ClientName) -> Vec<u8> {
-        let is_format_1 = name.server == ServerOwner::Unknown;
         let stored = StoredRecord {
-            version: if is_format_1 { 1 } else { 2 },
+            version: match name.server {
+                ServerOwner::Unknown => 1,
+                ServerOwner::Main | ServerOwner::Rdma => 2,
+                ServerOwner::Nlm(_) => 3,
+            },
             level: self.level as u32,
             lease_seconds: self.lease.as_secs() as u32,
             principal: name.principal,
             owner: &name.owner,
         };
         let mut message = stored.to_message();
-        if !is_format_1 {
+        if let Some(route) = name.nlm_route() {
+            message.put(&(route.transport == Transport::Udp));
+            message.put(route.client.to_string().as_bytes());
+            message.put(route.server.to_string().as_bytes());
+        } else if stored.version == 2 {
             message.put(&(name.server == ServerOwner::Rdma));
             message.put(&self.is_courtesy);
         }
@@ -52,6 +64,8 @@ impl RecoveryRecord {
         let stored: StoredRecord = decoder.decode().ok()?;
         let (server, is_courtesy) = if stored.version == 1 {
             (ServerOwner::Unknown, false)
+        } else if stored.version == 3 {
+            (ServerOwner::Nlm(decode_route(&mut decoder)?), false)
         } else if decoder.decode().ok()? {
             (ServerOwner::Rdma, decoder.decode().ok()?)
         } else {
@@ -78,4 +92,21 @@ impl RecoveryRecord {
         // accepted.
         (record.encode(&name) == bytes).then_some((name, record))
     }
+}
+
+fn decode_route(decoder: &mut Decoder<'_>) -> Option<NlmRoute> {
+    let is_udp = decoder.decode().ok()?;
+    let mut address = || {
+        let text = str::from_utf8(decoder.decode().ok()?).ok()?;
+        text.parse::<SocketAddr>().ok()
+    };
+    Some(NlmRoute {
+        transport: if is_udp {
+            Transport::Udp
+        } else {
+            Transport::Tcp
+        },
+        client: address()?,
+        server: address()?,
+    })
 }

@@ -93,7 +93,7 @@ impl RecoveryRecords {
         if !awaited.is_empty() {
             let count = awaited.len();
             let seconds = grace.as_secs();
-            tracing::info!("{count} NFSv4 client(s) have up to {seconds} s to reclaim their state");
+            tracing::info!("{count} client(s) have up to {seconds} s to reclaim their state");
         }
         let table = RecordTable {
             awaited,
@@ -117,6 +117,10 @@ impl RecoveryRecords {
     pub(super) fn is_in_grace(&self) -> bool {
         let summary = self.summary();
         summary.blocking != 0 || summary.yielding != 0 || summary.has_late
+    }
+
+    pub(super) fn awaited(&self) -> Vec<ClientName> {
+        self.table.lock().awaited.keys().cloned().collect()
     }
 
     /// Whether the client of this name may still reclaim.
@@ -283,15 +287,13 @@ impl RecoveryRecords {
             count += 1;
         }
         if count > 0 {
-            tracing::warn!(
-                "{count} NFSv4 client(s) did not reclaim their state in time, and lose it"
-            );
+            tracing::warn!("{count} client(s) did not reclaim their state in time, and lose it");
         }
         if !table.are_late && !table.awaited.is_empty() && now >= started + grace * 2 {
             table.are_late = true;
             let count = table.awaited.len();
             tracing::warn!(
-                "the reclaims of {count} NFSv4 client(s) are held up; \
+                "the reclaims of {count} client(s) are held up; \
                  from now on they lose the locks that other clients take"
             );
         }

@@ -1,6 +1,7 @@
 //! What a client holds on a stalled export holds up nothing elsewhere.
 
 mod minor0;
+mod nlm;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};

@@ -11,3 +11,4 @@ mod minor0;
 mod opens;
 mod restart;
 mod sessions;
+mod with_nlm;

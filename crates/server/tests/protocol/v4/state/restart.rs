@@ -15,14 +15,14 @@ use super::client::*;
 use crate::harness::builder;
 
 /// What outlives a server.
-struct Machine {
+pub(super) struct Machine {
     fs: Arc<MemoryFs>,
     export: TempDir,
     state: TempDir,
 }
 
 impl Machine {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             fs: Arc::new(MemoryFs::new()),
             export: scratch(),
@@ -30,7 +30,7 @@ impl Machine {
         }
     }
 
-    fn start(&self, builder: Builder) -> Server {
+    pub(super) fn start(&self, builder: Builder) -> Server {
         let state = StateDir::open(self.export.path(), Some(self.state.path()), true).unwrap();
         let records = state.client_records().unwrap().unwrap();
         let builder = builder.key(state.key()).client_records(records);
