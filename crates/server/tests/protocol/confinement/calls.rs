@@ -1,17 +1,19 @@
 //! A table of every call that takes a handle or a name, each as a function of its target.
 
+use std::convert::identity;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bytes::Bytes;
 use flitfs_nfs::nfsacl::{self, Acls, Entry};
+use flitfs_nfs::nlm::NonMonitoredLock;
 use flitfs_nfs::v3::{self, Handle, Special};
 use flitfs_nfs::v4::{self, Bitmap, Claim, Opcode, Open, Stateid, Status};
 
 use self::Effect::*;
 use super::client::{Client, Outcome};
 use super::sandbox::{Sandbox, targets};
-use super::{Route, VERSIONS, Version, transports};
+use super::{Route, VERSIONS, Version, nlm, transports};
 use crate::harness::{at, mode, size, write_call};
 use crate::v4::harness::{Connection, Ops, Session, fh, list, read, write};
 
@@ -83,6 +85,12 @@ pub(super) const V3: &[Call] = &[
     on_name("RENAME to", Changes, |c, t| c.v3(v3::Rename { from: at(t.own_dir, "spare"), to: t.entry() })),
     on_name("REMOVE", Changes, |c, t| c.v3(v3::Remove { entry: t.entry() })),
     on_name("RMDIR", Changes, |c, t| c.v3(v3::RmDir { entry: t.entry() })),
+    on_file("NLM_TEST", Reads, |c, t| nlm::test(c, t.handle)),
+    on_file("NLM_LOCK shared", Reads, |c, t| nlm::lock(c, t.handle, false, identity)),
+    on_file("NLM_LOCK exclusive", Changes, |c, t| nlm::lock(c, t.handle, true, identity)),
+    on_file("NLM_NM_LOCK", Changes, |c, t| nlm::lock(c, t.handle, true, NonMonitoredLock)),
+    on_file("NLM_SHARE to read", Reads, |c, t| nlm::share(c, t.handle, Open::READ)),
+    on_file("NLM_SHARE to write", Changes, |c, t| nlm::share(c, t.handle, Open::WRITE)),
 ];
 
 #[rustfmt::skip]
@@ -361,7 +369,8 @@ fn the_table_of_calls_has_every_procedure_and_operation() {
     let mut procedures: Vec<_> = V3.iter().map(Call::operation).collect();
     procedures.sort_unstable();
     procedures.dedup();
-    assert_eq!(procedures.len(), 23);
+    // NLM's other procedures look at no file, and only release what their caller holds.
+    assert_eq!(procedures.len(), 23 + 4);
 
     let without_effect_on_files = "PUTFH PUTROOTFH PUTPUBFH GETFH SAVEFH RESTOREFH SEQUENCE \
         EXCHANGE_ID CREATE_SESSION BIND_CONN_TO_SESSION BACKCHANNEL_CTL DESTROY_SESSION \

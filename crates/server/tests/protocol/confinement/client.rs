@@ -25,6 +25,8 @@ pub(super) struct Client {
     /// The client ID that NFSv4.0 needs. Later versions ignore it.
     pub(super) id: v4::ClientId,
     pub(super) root: Handle,
+    /// NLM is on TCP, whatever carries NFS.
+    pub(super) lock_manager: crate::harness::Client,
     own: OnceCell<(Handle, Handle)>,
 }
 
@@ -50,6 +52,7 @@ impl Client {
             root: Handle::new(session.root().as_bytes()).unwrap(),
             session,
             id,
+            lock_manager: crate::harness::Client::connect(server),
             own: OnceCell::new(),
         };
         client.claim(User::current(), &[]);
@@ -59,6 +62,7 @@ impl Client {
     pub(super) fn claim(&mut self, User { uid, gid }: User, groups: &[u32]) {
         let groups = groups.into();
         self.session.connection.credential = Credential::Sys(SysCredential { uid, gid, groups });
+        self.lock_manager.credential = self.session.connection.credential.clone();
     }
 
     /// Every call of this client's version.

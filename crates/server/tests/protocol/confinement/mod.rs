@@ -5,6 +5,7 @@
 mod calls;
 mod client;
 mod memory;
+mod nlm;
 mod other_exports;
 mod outside;
 mod rights;

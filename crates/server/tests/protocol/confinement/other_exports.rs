@@ -33,7 +33,7 @@ fn a_writable_export_opens_neither_a_read_only_one_nor_another_hosts() {
             Exports::read(sandbox.path("exports")).unwrap()
         };
         let state = SharedState::open(Some(&sandbox.path("state"))).unwrap();
-        let builder = Server::builder().any_ports().listen(us);
+        let builder = Server::builder().any_ports().listen(us).rpcbind_port(0);
         let builder = builder.transports([route.transport, flitfs_server::Transport::Tcp]);
         let server = builder.start_exports(&exports(&us.to_string()), state);
         let server = server.unwrap();
