@@ -1,7 +1,8 @@
-//! The bodies of the `nfs3` and `nfs4` targets in `fuzz/`: calls to the real service, over a small
+//! The bodies of the `nfs3`, `nfs4` and `nlm` targets in `fuzz/`: calls to the real service, over a small
 //! tree in memory. Each returns how many of its calls succeeded.
 
 mod corrupt;
+mod nlm;
 mod shorthand;
 mod v4;
 
@@ -20,6 +21,7 @@ use flitfs_xdr::{Decode, Decoder, Message};
 use tokio::runtime::{Builder, Runtime};
 
 pub use self::corrupt::corrupt_replies;
+pub use self::nlm::nlm;
 use self::shorthand::Shorthand;
 pub use self::v4::nfs4;
 use crate::service::{ConnectionState, NfsService};
@@ -47,7 +49,7 @@ pub fn nfs3(mut input: &[u8]) -> usize {
 
 /// Drives the service for one connection, as an event loop would.
 struct Harness {
-    service: NfsService,
+    service: Arc<NfsService>,
     connection: ConnectionState,
     runtime: Rc<Runtime>,
     shorthand: Shorthand,
@@ -66,9 +68,12 @@ impl Harness {
         let runtime = RUNTIME.with(Rc::clone);
         let host = IpAddr::from(Ipv4Addr::LOCALHOST);
         let builder = Server::builder().allow(host).key([0; 16]).writable(true);
-        let builder = builder.squash(Squash::None).acts_as_caller(true);
+        let builder = builder
+            .squash(Squash::None)
+            .acts_as_caller(true)
+            .rpcbind_port(0);
         let fs = Arc::new(MemoryFs::with_capacity(256 << 10));
-        let service = builder.service(fs).expect("the settings agree");
+        let service = Arc::new(builder.service(fs).expect("the settings agree"));
         let peer = Peer {
             transport: Transport::Tcp,
             addr: (host, 700).into(),

@@ -13,7 +13,11 @@ pub(super) struct Shorthand {
 impl Shorthand {
     /// Assigns `value` the next free code, counting from 0x80.
     pub(super) fn learn(&mut self, value: &impl Encode) {
-        self.learned.push(value.to_message());
+        self.learn_encoded(value.to_message());
+    }
+
+    pub(super) fn learn_encoded(&mut self, value: Message) {
+        self.learned.push(value);
     }
 
     /// Expands `input` into `out`, up to the next code of 0xF0 or more.
