@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use flitfs_fs::Attributes;
 use flitfs_nfs::v4::{Opcode, Stateid, Status};
-use flitfs_rpc::server::Call;
+use flitfs_rpc::server::{Call, Demand};
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
 
-use super::minor0::{self, RunningCall};
 use super::session::{SequenceOutcome, SlotGuard};
 use super::{OpReply, V4};
 use crate::export::{Entry, FileId, RequestContext};
@@ -69,7 +68,7 @@ impl<'a> Compound<'a> {
         let bytes = self.bytes_taken() + bytes;
         match self.slot() {
             Ok(slot) => Ok(slot.check_reply(bytes)?),
-            Err(_) if bytes > minor0::REPLY_BYTES_MAX => Err(Status::REP_TOO_BIG.into()),
+            Err(_) if bytes > SESSIONLESS_REPLY_BYTES_MAX => Err(Status::REP_TOO_BIG.into()),
             Err(_) => Ok(()),
         }
     }
@@ -78,7 +77,7 @@ impl<'a> Compound<'a> {
     pub(super) fn reply_room(&self) -> usize {
         let bytes_max = self
             .slot()
-            .map_or(minor0::REPLY_BYTES_MAX, SlotGuard::reply_bytes_max);
+            .map_or(SESSIONLESS_REPLY_BYTES_MAX, SlotGuard::reply_bytes_max);
         bytes_max.saturating_sub(self.bytes_taken())
     }
 
@@ -160,6 +159,31 @@ impl From<Entry> for Filehandle {
     }
 }
 
+/// Counts as a running call of its client until it is dropped. In a session, the [`SlotGuard`] does
+/// this.
+pub(super) struct RunningCall(Arc<Client>);
+
+impl RunningCall {
+    /// This renews the client's lease.
+    pub(super) fn begin(client: &Arc<Client>) -> Self {
+        client.lease.begin_call();
+        Self(client.clone())
+    }
+
+    pub(super) fn client(&self) -> &Arc<Client> {
+        &self.0
+    }
+}
+
+impl Drop for RunningCall {
+    fn drop(&mut self) {
+        self.0.lease.end_call();
+    }
+}
+
+/// The longest reply outside a session, with its RPC header. A call reserves no more memory than
+/// this.
+const SESSIONLESS_REPLY_BYTES_MAX: usize = Demand::UNKNOWN.reply_bytes;
 /// The longest results of an operation that fails at once: its opcode, its status, and SETATTR's
 /// empty bitmap.
 const FAILURE_BYTES: usize = 12;

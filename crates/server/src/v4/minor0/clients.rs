@@ -22,6 +22,7 @@ use siphasher::sip::SipHasher24;
 use crate::state::{
     Client, ClientDescription, ClientName, ClientNameKey, ClientProtocol, limits, may_be_stateid_of,
 };
+use crate::v4::compound::RunningCall;
 use crate::v4::{OpFailure, OpReply};
 
 pub(in crate::v4) struct ClientTable {
@@ -53,9 +54,6 @@ struct UnconfirmedRecord {
     host: IpAddr,
     made_at: Instant,
 }
-
-/// Counts as a running call of its client until it is dropped.
-pub(in crate::v4) struct RunningCall(Arc<Client>);
 
 impl ClientTable {
     pub(super) fn new(
@@ -199,8 +197,7 @@ impl ClientTable {
         };
         // The lease is renewed before the check, so that a client which passes it cannot then be
         // evicted.
-        record.client.lease.begin_call();
-        let call = RunningCall(record.client.clone());
+        let call = RunningCall::begin(&record.client);
         if record.client.lease.has_ended() {
             return Err(Status::EXPIRED);
         }
@@ -270,18 +267,6 @@ impl ConfirmedRecord {
         let connections = self.connections.lock();
         let open = connections.iter().filter(|(known, _)| !known.is_closed());
         open.cloned().collect()
-    }
-}
-
-impl RunningCall {
-    pub(in crate::v4) fn client(&self) -> &Arc<Client> {
-        &self.0
-    }
-}
-
-impl Drop for RunningCall {
-    fn drop(&mut self) {
-        self.0.lease.end_call();
     }
 }
 

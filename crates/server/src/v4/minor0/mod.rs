@@ -25,10 +25,8 @@ mod status;
 use std::sync::Arc;
 
 use flitfs_nfs::v4::{Opcode, Status};
-use flitfs_rpc::server::Demand;
 use parking_lot::{Mutex, RwLock};
 
-pub(super) use self::clients::RunningCall;
 use self::clients::{ClientTable, NoCallbacks};
 use self::duplicates::ReplyCaches;
 use self::owners::OwnerTable;
@@ -78,7 +76,5 @@ impl Compound<'_> {
     }
 }
 
-/// The longest reply, with its RPC header. A call reserves no more memory than this.
-pub(super) const REPLY_BYTES_MAX: usize = Demand::UNKNOWN.reply_bytes;
 /// The most operations in one call. libnfs sends a LOOKUP for each component of a path.
 const OPERATIONS_MAX: u32 = 256;
