@@ -94,6 +94,13 @@ impl RequestContext<'_> {
         attributes: SetAttributes,
     ) -> Result<Entry> {
         let context = self.file_context(dir)?;
+        // `open` with `O_CREAT` succeeds on a read-only export if the file is there already.
+        if !context.options.writable
+            && matches!(new, NewFile::Regular)
+            && self.lookup(dir, name).await.is_ok()
+        {
+            return Err(Error::Exists);
+        }
         context.ensure_writable()?;
         // As on a local disk, a name that is taken is reported ahead of a missing permission.
         let allowed = context.evaluate(permission::change_entries).await?.is_ok()

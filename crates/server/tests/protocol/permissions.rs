@@ -204,6 +204,9 @@ fn a_read_only_export_changes_in_no_way() {
         .err(),
     ];
     assert_eq!(errors, [Some(Status::ROFS); 12]);
+    // This is how Linux opens a file with `O_CREAT`, as flock(1) does.
+    let opened = root.create_how(top, "f", CreateHow::Unchecked(mode(0o600)));
+    assert_eq!(opened, Ok(file));
     assert_eq!((root.stat(top), root.stat(file)), before);
     assert_eq!(
         (root.access(top), root.access(file)),
