@@ -50,10 +50,40 @@ pub fn nlm(mut input: &[u8]) -> usize {
     successes
 }
 
-#[test]
-fn calls_in_shorthand_lock_a_file() {
-    let lock = |host| [2, 0, 1, 1, host, 0, 0x20, 0x20, 0, 0, 0xFF];
-    let unlock = [4, 0, 0x84, 0, 0x20, 0x20, 0xFF];
-    assert_eq!(nlm(&[lock(0x84), lock(0x85)].concat()), 1);
-    assert_eq!(nlm(&[&lock(0x84)[..], &unlock, &lock(0x85)].concat()), 3);
+#[cfg(test)]
+mod tests {
+    use super::nlm;
+
+    const LOCK_A: &[u8] = &[2, 0, 1, 1, 0x84, 0, 0x20, 0x20, 0, 0, 0xFF];
+    const LOCK_B: &[u8] = &[2, 0, 1, 1, 0x85, 0, 0x20, 0x20, 0, 0, 0xFF];
+    const UNLOCK_A: &[u8] = &[4, 0, 0x84, 0, 0x20, 0x20, 0xFF];
+    const CANCEL_B: &[u8] = &[3, 0, 1, 1, 0x85, 0, 0x20, 0x20, 0xFF];
+    const TEST_B: &[u8] = &[1, 0, 1, 0x85, 0, 0xB1, 0xB7, 0xFF];
+    const SHARE_A: &[u8] = &[20, 0, 0x84, 2, 1, 0, 0xFF];
+    const NOTIFY_A: &[u8] = &[31, 0xA0, 3, 0xFF];
+
+    #[test]
+    fn calls_in_shorthand_lock_a_file() {
+        assert_eq!(nlm(&[LOCK_A, LOCK_B, TEST_B].concat()), 1);
+        assert_eq!(nlm(&[LOCK_A, UNLOCK_A, LOCK_B].concat()), 3);
+        assert_eq!(nlm(&[LOCK_A, SHARE_A, NOTIFY_A, LOCK_B].concat()), 3);
+    }
+
+    #[test]
+    fn shuffled_and_damaged_calls_cause_no_panic() {
+        let calls = [
+            LOCK_A, LOCK_B, UNLOCK_A, CANCEL_B, TEST_B, SHARE_A, NOTIFY_A,
+        ];
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut successes = 0;
+        for _ in 0..200 {
+            let mut input = [(); 20].map(|()| rng.choice(calls).unwrap()).concat();
+            for _ in 0..8 {
+                let at = rng.usize(..input.len());
+                input[at] = rng.u8(..);
+            }
+            successes += nlm(&input);
+        }
+        assert!(successes > 200, "{successes}");
+    }
 }
