@@ -49,25 +49,15 @@ impl RequestContext<'_> {
         })
     }
 
-    /// Opens `file` for a lock that comes without an open of its own.
-    ///
-    /// Permission to read is enough for either kind of lock, as it is in Linux's nfsd. That is
-    /// because clients send `flock(2)` this way, which needs no descriptor that can write.
+    /// Opens `file` for a lock that comes without an open of its own. Its owner may lock it
+    /// whatever its mode, because the client may have had it open since before a `chmod`.
     pub(crate) async fn open_for_lock(&self, file: &Object, kind: LockKind) -> Result<OpenFile> {
-        file.ensure_regular()?;
-        let is_exclusive = kind == LockKind::Exclusive;
-        if is_exclusive {
-            self.file_context(file)?.ensure_writable()?;
-        }
-        let only = |write: bool| Access {
-            read: !write,
-            write,
+        let access = Access {
+            read: kind == LockKind::Shared,
+            write: kind == LockKind::Exclusive,
             execute: false,
         };
-        match self.open(file, only(false), true).await {
-            Err(Error::AccessDenied) if is_exclusive => self.open(file, only(true), true).await,
-            opened => opened,
-        }
+        self.open(file, access, true).await
     }
 
     /// Resolves the file of `open`, and grants the open's access. The caller must therefore be the

@@ -34,7 +34,12 @@ impl NlmHandler<'_> {
         let (state, request) = (&self.nlm.state, self.request);
         let file = request.resolve(file).await?;
         // Only those who could lock the file may learn of its locks.
-        let opened = request.open_for_lock(&file, LockKind::Shared).await?;
+        let opened = match request.open_for_lock(&file, LockKind::Shared).await {
+            Err(flitfs_fs::Error::AccessDenied) if lock.kind == LockKind::Exclusive => {
+                request.open_for_lock(&file, lock.kind).await?
+            }
+            opened => opened?,
+        };
         opened.close().await;
         let level = ReclaimLevel::MAY_HAVE_LOCKS;
         state.recovery.enforce_grace(level).await?;

@@ -71,17 +71,18 @@ fn a_server_whose_nfs_is_only_on_rdma_takes_locks_over_tcp_and_udp() {
 }
 
 #[test]
-fn a_lock_needs_a_file_that_its_caller_may_read_or_write() {
+fn a_shared_lock_needs_permission_to_read_and_an_exclusive_one_to_write() {
     let site = Site::new();
     let [mut host] = site.hosts(Transport::Tcp);
     host.uid = BOB;
     for (mode, expected) in [
-        (0o600, Status::FAILED),
-        (0o604, Status::GRANTED),
-        (0o602, Status::GRANTED),
+        (0o600, [Status::FAILED, Status::FAILED]),
+        (0o604, [Status::GRANTED, Status::FAILED]),
+        (0o602, [Status::FAILED, Status::GRANTED]),
     ] {
         let file = File::create(&site.server, &mode.to_string(), mode);
-        assert_eq!(host.lock(file, ALL), expected, "{mode:o}");
+        let statuses = [host.lock_shared(file, ALL), host.lock(file, ALL)];
+        assert_eq!(statuses, expected, "{mode:o}");
     }
     let dir = File::new(Client::connect(&site.server).root().as_bytes());
     assert_eq!(host.lock(dir, ALL), Status::FAILED);
