@@ -146,11 +146,28 @@ impl Lab {
 
     /// `flitfs` at the host's end of the link, after the words of `prefix`.
     pub(crate) fn flitfs(&self, prefix: &str) -> Command {
-        let mut command = self.guest().lab();
+        let mut command = self.host_command(prefix);
+        command.arg(self.guest().flitfs());
         command
-            .arg("host")
-            .args(prefix.split(' '))
-            .arg(self.guest().flitfs());
+    }
+
+    /// The words of `line` as a command at the host's end of the link, which sees the scratch
+    /// directory's `run` and `nfs` in place of the host's own rpcbind and statd.
+    pub(crate) fn on_own_machine(&self, line: &str) -> Command {
+        self.host_command(&format!("{} {line}", self.own_machine_prefix()))
+    }
+
+    pub(super) fn own_machine_prefix(&self) -> &'static str {
+        let script = self.scratch().join("own-machine");
+        if !script.exists() {
+            fs::write(script, script!("own-machine")).unwrap();
+        }
+        "unshare --mount sh own-machine"
+    }
+
+    fn host_command(&self, line: &str) -> Command {
+        let mut command = self.guest().lab();
+        command.arg("host").args(line.split(' '));
         command.current_dir(self.scratch());
         command
     }

@@ -14,8 +14,9 @@ pub(crate) type Mounter = for<'a> fn(&Server<'a>) -> Mount<'a>;
 /// `flitfs serve --rw` on the host, for the guest alone.
 pub(crate) struct Server<'a> {
     lab: &'a Lab,
-    user: User,
-    arguments: &'static str,
+    /// The words before `flitfs`, and those after its usual arguments.
+    prefix: String,
+    arguments: String,
     process: KillOnDrop,
 }
 
@@ -26,15 +27,30 @@ impl<'a> Server<'a> {
     }
 
     /// Paths in `arguments` start from the scratch directory.
-    pub(crate) fn start_with(lab: &'a Lab, user: User, arguments: &'static str) -> Self {
+    pub(crate) fn start_with(lab: &'a Lab, user: User, arguments: &str) -> Self {
+        let squash = match user {
+            User::Root => "--no-root-squash",
+            User::Ordinary => "",
+        };
+        Self::run(lab, user.prefix(), format!("{arguments} {squash}"))
+    }
+
+    /// A root server that NFSv3 clients can lock at. It answers on port 111, unless an rpcbind was
+    /// started [`Lab::on_own_machine`].
+    pub(crate) fn start_announced(lab: &'a Lab, arguments: &str) -> Self {
+        let arguments = format!("{arguments} --no-root-squash --rpcbind");
+        Self::run(lab, lab.own_machine_prefix().into(), arguments)
+    }
+
+    fn run(lab: &'a Lab, prefix: String, arguments: String) -> Self {
         let export = lab.scratch().join("export");
         fs::create_dir_all(&export).unwrap();
         give_to_user(&export);
         let mut server = Self {
             lab,
-            user,
+            process: spawn(lab, &prefix, &arguments),
+            prefix,
             arguments,
-            process: spawn(lab, user, arguments),
         };
         server.await_ready();
         server
@@ -44,7 +60,7 @@ impl<'a> Server<'a> {
     pub(crate) fn restart(&mut self, meanwhile: impl FnOnce()) {
         self.process.kill_and_wait();
         meanwhile();
-        self.process = spawn(self.lab, self.user, self.arguments);
+        self.process = spawn(self.lab, &self.prefix, &self.arguments);
         self.await_ready();
     }
 
@@ -114,21 +130,18 @@ impl Drop for Server<'_> {
     }
 }
 
-fn spawn(lab: &Lab, user: User, arguments: &str) -> KillOnDrop {
+fn spawn(lab: &Lab, prefix: &str, arguments: &str) -> KillOnDrop {
     let log = File::options()
         .create(true)
         .append(true)
         .open(lab.scratch().join("log"))
         .unwrap();
-    let mut command = lab.flitfs(&user.prefix());
+    let mut command = lab.flitfs(prefix);
     command
         .args("serve export --rw --state-dir state --ready-file ready".split(' '))
         .args(["--listen", lab.link.host(), "--allow", lab.link.guest()])
         .args(arguments.split_whitespace())
         .stdout(log.try_clone().unwrap())
         .stderr(log);
-    if let User::Root = user {
-        command.arg("--no-root-squash");
-    }
     KillOnDrop::spawn(&mut command)
 }
