@@ -31,8 +31,8 @@ pub(super) struct Compound<'a> {
     /// The client's latest change, which counts as running until the next one or the end of the
     /// call.
     pub(super) change: Option<RunningChange>,
-    /// In NFSv4.0, whether the call has done something that must not be done again.
-    pub(super) has_changed: bool,
+    /// In NFSv4.0, whether the call has run an operation that must not run again.
+    pub(super) must_cache_reply: bool,
     /// The part of the call that is not yet decoded.
     pub(super) arguments: Decoder<'a>,
     pub(super) out: &'a mut Message,

@@ -52,7 +52,7 @@ impl<'a> Compound<'a> {
             sequence_outcome: None,
             caller: None,
             change: None,
-            has_changed: false,
+            must_cache_reply: false,
             arguments,
             out,
         };

@@ -32,7 +32,7 @@ impl ReplyCaches {
 }
 
 impl<'a> Compound<'a> {
-    /// Runs an NFSv4.0 call, unless it repeats one that has changed something.
+    /// Runs an NFSv4.0 call, unless it repeats one that has tried to change something.
     pub(in crate::v4) async fn run_once(
         &mut self,
         tag: &[u8],
@@ -58,7 +58,7 @@ impl<'a> Compound<'a> {
         };
         let start = self.out.position();
         self.run_all(tag).await;
-        if self.has_changed {
+        if self.must_cache_reply {
             let results = cacheable(self.out.since(start));
             pending.finish(results.reduced(), connection, Instant::now());
         }

@@ -70,10 +70,20 @@ impl Compound<'_> {
             return Box::pin(self.run_in_sequence(request)).await;
         }
         self.identify_caller(opcode)?;
-        self.dispatch(opcode).await?;
-        self.has_changed |= duplicates::must_run_once(opcode);
-        Ok(())
+        let outcome = self.dispatch(opcode).await;
+        self.must_cache_reply |= duplicates::must_run_once(opcode) && is_final(&outcome);
+        outcome
     }
+}
+
+/// Whether a retransmission must get this outcome again. That holds for a failure too, since a late
+/// duplicate of a failed REMOVE could otherwise remove a newer file.
+///
+/// `DELAY` and `GRACE` promise that nothing was done. Linux then tries again with the next sequence
+/// number, but macOS repeats the same arguments, and must not get the same answer for ever.
+fn is_final(outcome: &OpReply) -> bool {
+    let status = outcome.as_ref().map_err(|failure| failure.status());
+    !matches!(status, Err(Status::DELAY | Status::GRACE))
 }
 
 /// The most operations in one call. libnfs sends a LOOKUP for each component of a path.

@@ -133,10 +133,8 @@ impl<'a> Compound<'a> {
         if status.is_some_and(|status| LEAVE_SEQID.contains(&status)) {
             return outcome;
         }
-        // These statuses promise that nothing was done. Linux tries again with the next number, but
-        // macOS repeats the same arguments, and must not get the same answer for ever.
-        let is_final = !matches!(status, Some(Status::DELAY | Status::GRACE));
-        self.has_changed |= is_final;
+        let is_final = super::is_final(&outcome);
+        self.must_cache_reply |= is_final;
         let file = self.current()?.id;
         let reply = is_final.then(|| LastReply {
             digest,
@@ -233,9 +231,10 @@ impl<'a> Compound<'a> {
         }
     }
 
-    /// NFSv4.0 has no RECLAIM_COMPLETE, so a client that may reclaim gets no new state until its
-    /// time for that is over. But Linux holds all other calls back while it reclaims
-    /// (`nfs4_begin_drain_session`), so its first request for new state says that it has finished.
+    /// NFSv4.0 has no RECLAIM_COMPLETE, so a client that may reclaim is awaited, and gets no new
+    /// lock or share reservation, until its time for that is over. But Linux holds all other calls
+    /// back while it reclaims (`nfs4_begin_drain_session`), so its first request for new state says
+    /// that it has finished.
     async fn note_end_of_reclaims(&self) -> OpReply {
         let client = self.client()?;
         let recovery = &self.state().recovery;

@@ -71,6 +71,17 @@ fn a_late_duplicate_does_not_undo_a_newer_write() {
 }
 
 #[test]
+fn a_late_duplicate_of_a_failed_remove_spares_a_newer_file() {
+    let (server, v3, session) = start();
+    let root = session.root();
+    let remove = Ops::on(root).op(Remove(b"a"));
+    assert_eq!(status(send(&server, 7, &remove)), Err(Status::NOENT));
+    v3.create(v3.root(), "a", 0o644).unwrap();
+    assert_eq!(status(send(&server, 7, &remove)), Err(Status::NOENT));
+    session.lookup(root, "a").unwrap();
+}
+
+#[test]
 fn a_change_whose_reply_cannot_be_kept_is_not_repeated_either() {
     let (server, v3, _) = start();
     let file = v3.create(v3.root(), "a", 0o644).unwrap();
