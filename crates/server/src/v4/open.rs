@@ -134,7 +134,11 @@ impl Compound<'_> {
                 .check_reclaim(client, file, reclaim_level(share))
                 .await?;
         } else {
-            recovery.check_reclaim_complete(client)?;
+            // An NFSv4.0 client cannot say that it has finished reclaiming. It need not have, for an
+            // open that denies nothing: every record from before the restart covers that.
+            if self.minor_version > 0 || share.denies() {
+                recovery.check_reclaim_complete(client)?;
+            }
             let collides_from = if share.denies() {
                 ReclaimLevel::Opens
             } else {

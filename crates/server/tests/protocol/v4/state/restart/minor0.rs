@@ -51,6 +51,33 @@ fn linux_ends_the_grace_period_with_its_first_open_that_is_no_reclaim() {
 }
 
 #[test]
+fn a_client_that_held_only_opens_may_open_more_at_once_and_still_reclaim() {
+    let machine = Machine::new();
+    let server = machine.start(builder());
+    let client = Client40::new(&server, "mac");
+    let (old, _) = client.owner("o").open("old").unwrap();
+    drop((client, server));
+
+    let server = machine.start(builder());
+    let client = Client40::new(&server, "mac");
+    let owner = client.owner("o");
+    let (new, _) = owner.open("new").unwrap();
+    owner.reclaim_open(old).unwrap();
+    // Its record does not cover these.
+    assert_eq!(owner.open_and_lock("locked"), Err(Status::GRACE));
+    let denying = Open {
+        deny: Open::WRITE,
+        ..owner.open_call("shared")
+    };
+    assert_eq!(owner.open_with(client.root(), denying), Err(Status::GRACE));
+    drop(server);
+
+    let server = machine.start(builder());
+    let client = Client40::new(&server, "mac");
+    client.owner("o").reclaim_open(new).unwrap();
+}
+
+#[test]
 fn any_other_client_may_reclaim_until_the_grace_period_runs_out_and_again_after_the_next_restart() {
     let machine = Machine::new();
     let (_, file, _) = machine.lock_and_stop(with_short_lease(), "a");
