@@ -70,6 +70,11 @@ pub(crate) trait ClientProtocol: Send + Sync {
         true
     }
 
+    /// Whether the client is kept although its lease has run out and it holds nothing.
+    fn is_kept_idle(&self, _: &Client) -> bool {
+        false
+    }
+
     /// The peer's address on each of the client's open connections.
     fn addresses(&self, client: &Client) -> Vec<IpAddr>;
 

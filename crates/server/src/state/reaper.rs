@@ -147,7 +147,7 @@ impl State {
             LeaseTransition::Unchanged if !client.lease.is_expired() => {}
             LeaseTransition::Returned => self.post(ReaperTask::EndCourtesy(client)),
             _ if !self.holds_any(&client) => {
-                if client.lease.end_if_expired() {
+                if !client.protocol.is_kept_idle(&client) && client.lease.end_if_expired() {
                     self.begin_release(&client);
                 }
             }

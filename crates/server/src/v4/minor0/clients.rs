@@ -301,6 +301,12 @@ impl ClientProtocol for NoCallbacks {
         false
     }
 
+    /// libnfs sends no RENEW, and never asks for a new client ID. If its ID ended while it was
+    /// connected, every later OPEN would fail.
+    fn is_kept_idle(&self, client: &Client) -> bool {
+        !self.open_connections(client).is_empty()
+    }
+
     fn addresses(&self, client: &Client) -> Vec<IpAddr> {
         let connections = self.open_connections(client).into_iter();
         connections.map(|(_, host)| host).collect()

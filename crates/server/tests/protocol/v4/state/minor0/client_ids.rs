@@ -122,6 +122,24 @@ fn reads_renew_a_lease_and_a_silent_client_keeps_its_locks_until_they_are_wanted
 }
 
 #[test]
+fn a_silent_client_without_state_keeps_its_id_for_as_long_as_it_is_connected() {
+    let server = serve(with_short_lease());
+    let [connected, gone, rival] =
+        ["connected", "gone", "rival"].map(|name| Client40::new(&server, name));
+    block_on(gone.connection.rpc.close());
+    // Each of these locks is lost after a lease, so the others are silent for two.
+    for name in ["first", "second"] {
+        let holder = Client40::new(&server, name);
+        holder.owner("o").open_and_lock(name).unwrap();
+        let owner = rival.owner(name);
+        eventually(|| owner.open_and_lock(name).ok());
+    }
+    connected.owner("o").open("file").unwrap();
+    let renew = rival.connection.alone(Renew(gone.id));
+    assert_eq!(renew, Err(Status::EXPIRED));
+}
+
+#[test]
 fn io_without_an_open_evicts_a_courtesy_client_whose_share_is_in_the_way() {
     let server = serve(with_short_lease());
     let silent = Client40::new(&server, "silent");
