@@ -22,7 +22,7 @@ pub(crate) use self::clients::{HostMatcher, RuleMatch};
 pub(crate) use self::groups::ManagedGroups;
 pub(crate) use self::identity::{Identity, NO_ID, SquashRules};
 pub use self::identity::{Squash, User};
-pub(crate) use self::idmap::{IdKind, MapError, id_of};
+pub(crate) use self::idmap::{IdKind, MapError, ids_of};
 pub use self::options::Options;
 pub(crate) use self::resolver::{DryRunResolver, Resolver, SystemResolver};
 

@@ -33,7 +33,7 @@ impl Compound<'_> {
             return Err(Status::INVAL.into());
         }
         let asked = with_ids(call.attributes).await?;
-        let mut changes = convert::set_attributes(&asked)?;
+        let changes = convert::set_attributes(&asked)?;
         let _change = self.request.begin_change(&filehandle.id);
         let file = match changes.size {
             Some(_) => {
@@ -42,17 +42,10 @@ impl Compound<'_> {
             }
             None => self.resolve_current().await?,
         };
-        let before = &file.attributes;
-        let acls = self.acls_to_store(&asked, &file, before.file_type).await?;
-        if acls.is_some() {
-            self.request.ensure_may_set_acl(&file).await?;
-            // The ACL decides the permission bits (RFC 8881 §6.4.1.3), so those of the mode must
-            // not apply even until it is stored.
-            changes.mode = changes.mode.map(|mode| mode & !0o777 | before.mode & 0o777);
-        }
-        self.request.set_attributes(&file, changes).await?;
-        if let Some(acls) = &acls {
-            self.store_acls(file.id, acls).await?;
+        let file_type = file.attributes.file_type;
+        match self.acls_to_store(&asked, &file, file_type).await? {
+            Some(acls) => self.set_with_acls(&file, changes, &acls).await?,
+            None => self.request.set_attributes(&file, changes).await?,
         }
         Ok(asked.mask() - convert::IGNORED)
     }
@@ -131,17 +124,26 @@ pub(super) async fn with_ids(mut asked: Attributes<'_>) -> OpReply<Attributes<'_
     }));
     principals.extend(asked.owner.as_mut().map(|it| (IdKind::User, it)));
     principals.extend(asked.owner_group.as_mut().map(|it| (IdKind::Group, it)));
-    for (kind, principal) in principals {
-        let id = match *principal {
-            Owner::Id(id) => Ok(id),
+    let mut names = Vec::new();
+    for (kind, principal) in &principals {
+        match **principal {
+            Owner::Id(NO_ID) => return Err(Status::BADOWNER.into()),
+            Owner::Id(_) => {}
             Owner::Name([]) => return Err(Status::INVAL.into()),
-            Owner::Name(name) => Box::pin(policy::id_of(kind, name)).await,
-        };
-        *principal = match id {
-            Ok(NO_ID) | Err(MapError::Unknown) => return Err(Status::BADOWNER.into()),
-            Err(MapError::Slow) => return Err(Status::DELAY.into()),
-            Ok(id) => Owner::Id(id),
-        };
+            Owner::Name(name) => names.push((*kind, name)),
+        }
+    }
+    if names.is_empty() {
+        return Ok(asked);
+    }
+    let ids = match Box::pin(policy::ids_of(&names)).await {
+        Ok(ids) if !ids.contains(&NO_ID) => ids,
+        Ok(_) | Err(MapError::Unknown) => return Err(Status::BADOWNER.into()),
+        Err(MapError::Slow) => return Err(Status::DELAY.into()),
+    };
+    principals.retain(|(_, principal)| matches!(principal, Owner::Name(_)));
+    for ((_, principal), id) in principals.into_iter().zip(ids) {
+        *principal = Owner::Id(id);
     }
     Ok(asked)
 }

@@ -5,7 +5,7 @@
 
 mod to_posix;
 
-use flitfs_fs::{AclKind, FileType};
+use flitfs_fs::{self as fs, AclKind, FileType, SetAttributes};
 use flitfs_nfs::v4::{Ace, Attributes, Status};
 
 pub(super) use self::to_posix::{ACES_MAX, PosixAcls};
@@ -50,6 +50,37 @@ impl Compound<'_> {
         Ok(Some(PosixAcls::from_nfs4(aces, is_directory)?))
     }
 
+    /// Makes `changes` to `file`, and gives it `acls`. The ACL decides the permission bits (RFC 8881
+    /// §6.4.1.3), so only the other bits of a mode count.
+    ///
+    /// This takes several steps, and any may fail. So set-ID bits are added, and the sticky bit is
+    /// removed, only once the old permissions are gone.
+    pub(super) async fn set_with_acls(
+        &self,
+        file: &Object,
+        changes: SetAttributes,
+        acls: &PosixAcls,
+    ) -> OpReply {
+        self.request.ensure_may_set_acl(file).await?;
+        let interim = interim_mode(&file.attributes, &changes);
+        let first = SetAttributes {
+            mode: (interim != file.attributes.mode).then_some(interim),
+            ..changes
+        };
+        self.request.set_attributes(file, first).await?;
+        self.store_acls(file.id, acls).await?;
+        let Some(asked) = changes.mode else {
+            return Ok(());
+        };
+        let file = self.resolve(file.id).await?;
+        let mode = asked & (SET_ID | STICKY) | file.attributes.mode & 0o777;
+        let last = SetAttributes {
+            mode: (mode != file.attributes.mode).then_some(mode),
+            ..SetAttributes::default()
+        };
+        Ok(self.request.set_attributes(&file, last).await?)
+    }
+
     /// Stores the default ACL first, so that nobody whom the access ACL lets into a directory can
     /// make a file there that inherits the old one.
     pub(super) async fn store_acls(&self, id: FileId, acls: &PosixAcls) -> OpReply {
@@ -64,5 +95,25 @@ impl Compound<'_> {
     }
 }
 
+/// The mode that `file` has from the time that `changes` are made until its new ACL is stored.
+fn interim_mode(file: &fs::Attributes, changes: &SetAttributes) -> u32 {
+    let asked = changes.mode.unwrap_or(file.mode);
+    let mut mode = file.mode & (asked | !SET_ID) | asked & STICKY;
+    let has_new_owner = changes.uid.is_some_and(|uid| uid != file.uid);
+    let has_new_group = changes.gid.is_some_and(|gid| gid != file.gid);
+    if has_new_owner || has_new_group {
+        // The old bits were meant for other people.
+        mode &= !0o077;
+    }
+    // Setting the mode must not bring back the bits that a change of owner or size clears.
+    let clears_set_id = changes.uid.or(changes.gid).is_some() || changes.size.is_some();
+    if clears_set_id && mode != file.mode && file.file_type != FileType::Directory {
+        mode &= !SET_ID;
+    }
+    mode
+}
+
+const SET_ID: u32 = 0o6000;
+const STICKY: u32 = 0o1000;
 /// The kinds of entry that can be stored (`aclsupport`): ALLOW and DENY.
 pub(super) const SUPPORTED_KINDS: u32 = 1 << Ace::ALLOW | 1 << Ace::DENY;

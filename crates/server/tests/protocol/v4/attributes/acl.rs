@@ -27,6 +27,10 @@ fn an_acl_that_is_set_shows_in_getattr_verify_and_listings() {
     let asked = with_alice(0o4777);
     assert_eq!(session.on(file, set(asked.clone())), Ok(asked.mask()));
     assert_eq!(session.on(file, Verify(mode(0o4640))), Ok(()));
+    for special in [0o1000, 0] {
+        session.on(file, set(with_alice(special))).unwrap();
+        assert_eq!(session.on(file, Verify(mode(special | 0o640))), Ok(()));
+    }
 
     let shown = session.on(file, GetAttr(Bitmap::ACL)).unwrap();
     let summary = shown
@@ -45,6 +49,29 @@ fn an_acl_that_is_set_shows_in_getattr_verify_and_listings() {
     assert_eq!(session.on(file, Verify(plain)), Err(Status::NOT_SAME));
     let listing = session.on(session.root(), list(0, 4096, Bitmap::ACL));
     assert_eq!(listing.unwrap().entries.0[0].attributes, shown);
+}
+
+#[test]
+fn each_name_among_the_numbers_of_an_acl_gets_its_own_id() {
+    let disk = DiskExport::new();
+    let file = disk.file("a", b"");
+    // A number with leading zeros is a name that every machine knows.
+    let acl = vec![
+        allow(Owner::Name(b"07"), 4),
+        allow(Owner::Id(8), 2),
+        allow(Ace::OWNER, 6),
+        allow(Owner::Name(b"09"), 1),
+    ];
+    let asked = Attributes {
+        acl: Some(acl),
+        ..Attributes::default()
+    };
+    disk.session.on(file, set(asked)).unwrap();
+    let shown = disk.session.on(file, GetAttr(Bitmap::ACL)).unwrap().acl;
+    for (id, bits) in [(7, 4), (8, 2), (9, 1)] {
+        let is_it = |ace: &Ace| (ace.who, ace.mode_bits()) == (Owner::Id(id), bits);
+        assert!(shown.iter().flatten().any(is_it), "{id}: {shown:?}");
+    }
 }
 
 #[test]
@@ -88,6 +115,32 @@ fn a_new_file_is_private_until_its_acl_is_stored() {
 
     assert!(session.on(file, set(with_alice(0o666))).is_err());
     assert_eq!(session.on(file, Verify(mode(0o600))), Ok(()));
+}
+
+#[test]
+fn a_new_group_or_set_id_bit_never_meets_the_permissions_that_the_acl_replaces() {
+    let server = builder().start(Arc::new(FailingAcls::default())).unwrap();
+    let mut session = Session::new(Connection::tcp(&server));
+    session.connection.claim(0);
+    let root = session.root();
+    let regrouped = |bits| Attributes {
+        owner_group: Some(Owner::Id(BOB)),
+        ..with_alice(bits)
+    };
+    for (name, before, asked, left) in [
+        ("setuid", 0o755, with_alice(0o4700), 0o755),
+        ("no longer setuid", 0o4700, with_alice(0o700), 0o700),
+        ("sticky", 0o700, with_alice(0o1700), 0o1700),
+        ("no longer sticky", 0o1777, with_alice(0o700), 0o1777),
+        ("regrouped", 0o660, regrouped(0o600), 0o600),
+        ("regrouped setgid", 0o2770, regrouped(0o2700), 0o700),
+    ] {
+        let made = create(name, CreateKind::Fifo, mode(before));
+        session.on(root, made).unwrap();
+        let file = session.lookup(root, name).unwrap();
+        assert_eq!(session.on(file, set(asked)), Err(Status::NOTSUPP), "{name}");
+        assert_eq!(session.on(file, Verify(mode(left))), Ok(()), "{name}");
+    }
 }
 
 #[test]
