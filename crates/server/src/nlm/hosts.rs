@@ -1,8 +1,8 @@
 //! The table of NLM clients, which the protocol calls hosts.
 //!
-//! A host is known by its name and its route, as it is to Linux's lockd. The name tells apart the
-//! machines behind one address. The route matters because Linux numbers its processes anew for each
-//! address and transport of a server.
+//! A host is known by its route, as it is to Linux's lockd, and also by its name. The route matters
+//! because Linux numbers its processes anew for each address and transport of a server. The name
+//! tells apart the machines behind one address.
 //!
 //! A host is added by its first call. `state` ends it when it has been idle for a lease.
 
@@ -132,22 +132,36 @@ impl NlmHandler<'_> {
         name: Netobj<'_>,
         handle: Netobj<'_>,
     ) -> Result<(BusyHost, FileId), Status> {
+        let file = self.verify(handle)?;
+        Ok((self.host(name)?, file))
+    }
+
+    pub(super) fn verify(&self, handle: Netobj<'_>) -> Result<FileId, Status> {
         if self.must_retry_later {
             return Err(Status::DENIED_GRACE_PERIOD);
         }
+        let file = self.request.verify(handle.0);
+        file.map_err(|error| convert::handle_status(self.request, error))
+    }
+
+    /// Finds or adds the calling host.
+    pub(super) fn host(&self, name: Netobj<'_>) -> Result<BusyHost, Status> {
         let request = self.request;
-        let file = request.verify(handle.0);
-        let file = file.map_err(|error| convert::handle_status(request, error))?;
-        let name = ClientName {
-            server: ServerOwner::Nlm(self.caller.route()),
-            owner: name.0.into(),
-            principal: None,
-        };
-        let host = self.nlm.find_or_add_host(name, request.client());
+        let host = self
+            .nlm
+            .find_or_add_host(self.host_name(name), request.client());
         let host = host.map_err(|limit| convert::status(request, limit.into()))?;
         host.is_privileged
             .fetch_or(is_privileged(self.caller.peer()), SeqCst);
-        Ok((host, file))
+        Ok(host)
+    }
+
+    pub(super) fn host_name(&self, name: Netobj<'_>) -> ClientName {
+        ClientName {
+            server: ServerOwner::Nlm(self.caller.route()),
+            owner: name.0.into(),
+            principal: None,
+        }
     }
 }
 

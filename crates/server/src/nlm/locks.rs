@@ -2,13 +2,12 @@
 
 use flitfs_fs::{ByteRange, LockKind};
 use flitfs_nfs::nlm::{Cancel, Holder, Lock, Region, Status, Test, Unlock};
-use flitfs_rpc::Transport;
 
 use super::NlmHandler;
 use super::attempt::{Attempt, WantedLock};
 use super::convert;
 use super::hosts::Host;
-use super::reordering::Datagram;
+use super::reordering::RangeCall;
 use crate::export::FileId;
 use crate::state::{self, LockConflict, LockOwner, ReclaimLevel};
 
@@ -49,46 +48,43 @@ impl NlmHandler<'_> {
     pub(super) async fn lock(&self, call: Lock<'_>) -> Result<(), Status> {
         let region = &call.region;
         let lock = convert::lock(region, call.exclusive)?;
-        let (mut host, file) = self.identify(region.caller, region.file)?;
+        let file = self.verify(region.file)?;
+        let _first = self.await_earlier_calls(region, file).await;
+        let mut host = self.host(region.caller)?;
         self.nlm.note_state(&host, call.state).await;
         if host.client.lease.has_ended() {
-            host = self.identify(region.caller, region.file)?.0;
+            host = self.host(region.caller)?;
             self.nlm.note_state(&host, call.state).await;
         }
-        if let Some(datagram) = self.datagram(region, file, lock.range)
-            && host.releases.lock().supersede(&datagram)
-        {
+        let this_call = self.range_call(region, file, lock.range);
+        if !call.reclaim && host.releases.lock().supersede(&this_call) {
             return Err(Status::DENIED_GRACE_PERIOD);
         }
         let owner = convert::lock_owner(&host.client, region);
         self.nlm.blocked.end_granted(&owner, file, lock.range);
         let wanted = WantedLock { owner, file, lock };
-        if call.block && !call.reclaim {
-            return self.lock_or_block(host, wanted, region).await;
-        }
         let attempt = if call.reclaim {
             Attempt::Reclaim
+        } else if call.block {
+            return self.lock_or_block(host, wanted, region).await;
         } else {
             Attempt::Once
         };
-        match wanted
-            .try_take(&self.nlm.state, self.request, attempt)
-            .await?
-        {
-            None => Ok(()),
-            Some(_) => Err(Status::DENIED),
-        }
+        let conflict = wanted.try_take(&self.nlm.state, self.request, attempt);
+        conflict.await?.map_or(Ok(()), |_| Err(Status::DENIED))
     }
 
     pub(super) async fn cancel(&self, call: Cancel<'_>) -> Result<(), Status> {
         let region = &call.region;
         let lock = convert::lock(region, call.exclusive)?;
-        let (host, file) = self.identify(region.caller, region.file)?;
+        let file = self.verify(region.file)?;
+        let _first = self.await_earlier_calls(region, file).await;
+        let host = self.host(region.caller)?;
         self.note_release(&host, region, file, lock.range);
         let owner = convert::lock_owner(&host.client, region);
         self.nlm.cancel(&owner, file, lock.range).await;
-        // The LOCK may have been granted just as its process gave up. Linux then sends UNLOCK, if
-        // it is told that it was too late to cancel.
+        // The LOCK may have been granted just as its process gave up. Linux then sends UNLOCK,
+        // if it is told that it was too late to cancel.
         if self.nlm.state.holds_lock(&owner, file, lock).await {
             return Err(Status::DENIED);
         }
@@ -99,7 +95,9 @@ impl NlmHandler<'_> {
     pub(super) async fn unlock(&self, call: Unlock<'_>) -> Result<(), Status> {
         let region = &call.region;
         let range = convert::byte_range(region)?;
-        let (host, file) = self.identify(region.caller, region.file)?;
+        let file = self.verify(region.file)?;
+        let _first = self.await_earlier_calls(region, file).await;
+        let host = self.host(region.caller)?;
         self.note_release(&host, region, file, range);
         let owner = convert::lock_owner(&host.client, region);
         self.nlm.blocked.end_granted(&owner, file, range);
@@ -107,20 +105,26 @@ impl NlmHandler<'_> {
         unlocked.map_err(|error| convert::status(self.request, error))
     }
 
-    fn note_release(&self, host: &Host, region: &Region<'_>, file: FileId, range: ByteRange) {
-        if let Some(datagram) = self.datagram(region, file, range) {
-            host.releases.lock().push(datagram);
-        }
+    /// Waits for the process's earlier calls for `file`, and keeps its later ones waiting until the
+    /// result is dropped. Linux sends UNLOCK for a process that is killed during a LOCK. If that
+    /// overtook the LOCK, nobody would ever release the lock.
+    async fn await_earlier_calls(&self, region: &Region<'_>, file: FileId) -> impl Sized {
+        let key = (self.caller.route(), region.svid, file);
+        self.nlm.calls.enter(key).await
     }
 
-    fn datagram(&self, region: &Region<'_>, file: FileId, range: ByteRange) -> Option<Datagram> {
-        let peer = self.caller.peer();
-        (peer.transport == Transport::Udp).then_some(Datagram {
-            source_port: peer.addr.port(),
+    fn note_release(&self, host: &Host, region: &Region<'_>, file: FileId, range: ByteRange) {
+        let release = self.range_call(region, file, range);
+        host.releases.lock().push(release);
+    }
+
+    fn range_call(&self, region: &Region<'_>, file: FileId, range: ByteRange) -> RangeCall {
+        RangeCall {
+            source_port: self.caller.peer().addr.port(),
             xid: self.xid,
             svid: region.svid,
             file,
             range,
-        })
+        }
     }
 }

@@ -8,8 +8,9 @@
 //!   can, and calls the client back.
 //! - There are no leases. A client keeps its locks until `monitor` learns that it has restarted.
 //!   `monitor` also tells the clients when the server has.
-//! - Calls may come over UDP, twice or out of order. The reply cache answers a call that has run
-//!   before, and `reordering` catches a LOCK that arrives after its own release.
+//! - There are no sequence numbers. The reply cache answers a call that has run before, the calls
+//!   of one process for one file run in order of arrival, and `reordering` catches a LOCK that
+//!   arrives after its own release.
 //!
 //! No call waits for a callback. Whatever outlasts a call is a [`Task`], which [`Nlm::run`] drives.
 
@@ -20,6 +21,7 @@ mod convert;
 mod hosts;
 mod locks;
 mod monitor;
+mod queues;
 mod remote;
 mod reordering;
 mod restart_report;
@@ -42,9 +44,10 @@ use tokio::sync::mpsc;
 use self::blocked::{BlockedLock, BlockedLocks};
 pub(crate) use self::caller::{Caller, Readmit};
 use self::hosts::{Host, Hosts};
+use self::queues::Queues;
 use self::remote::Remote;
 use self::slots::{Slot, Slots};
-use crate::export::RequestContext;
+use crate::export::{FileId, RequestContext};
 use crate::metrics::Event;
 use crate::reply_cache::{CacheLookup, ConnectionId, ReplyCache};
 use crate::state::{NlmRoute, State};
@@ -56,6 +59,8 @@ pub(crate) struct Nlm {
     state: Arc<State>,
     hosts: Hosts,
     blocked: BlockedLocks,
+    /// The running calls, by route, process and file.
+    calls: Queues<(NlmRoute, i32, FileId)>,
     replies: ReplyCache,
     remote: Remote,
     /// Bounds the responses that have yet to be sent.
@@ -97,6 +102,7 @@ impl Nlm {
             state,
             hosts: Hosts::default(),
             blocked: BlockedLocks::new(),
+            calls: Queues::new(),
             replies: ReplyCache::new(REPLIES_MAX),
             remote: Remote::new(rpcbind_port),
             responses: Slots::new(RESPONSES_MAX, HOST_RESPONSES_MAX),

@@ -1,4 +1,5 @@
-//! Catches a LOCK datagram that arrives after the CANCEL or UNLOCK which was meant to undo it.
+//! Catches a LOCK that arrives after the CANCEL or UNLOCK which was meant to undo it. The network can
+//! delay a datagram, and any call can be delayed while its caller's name or groups are looked up.
 //!
 //! A process that is killed does not wait for the answer to its LOCK, and nobody would ever release
 //! a lock that was granted to it afterwards. The two calls come from one socket, whose XIDs count
@@ -14,10 +15,10 @@ use crate::export::FileId;
 
 /// The last releases of one host.
 #[derive(Default)]
-pub(super) struct RecentReleases(VecDeque<Datagram>);
+pub(super) struct RecentReleases(VecDeque<RangeCall>);
 
 /// A call that locks or releases a range.
-pub(super) struct Datagram {
+pub(super) struct RangeCall {
     pub(super) source_port: u16,
     pub(super) xid: u32,
     pub(super) svid: i32,
@@ -26,14 +27,14 @@ pub(super) struct Datagram {
 }
 
 impl RecentReleases {
-    pub(super) fn push(&mut self, release: Datagram) {
+    pub(super) fn push(&mut self, release: RangeCall) {
         if self.0.len() == RELEASES_MAX {
             self.0.pop_front();
         }
         self.0.push_back(release);
     }
 
-    pub(super) fn supersede(&self, lock: &Datagram) -> bool {
+    pub(super) fn supersede(&self, lock: &RangeCall) -> bool {
         self.0.iter().any(|release| {
             (release.source_port, release.svid, release.file)
                 == (lock.source_port, lock.svid, lock.file)

@@ -281,7 +281,15 @@ impl Host {
         procedure: Procedure,
         arguments: &impl Encode,
     ) -> Result<&'static Bytes, Refusal> {
-        let xid = self.transmit(procedure, arguments);
+        self.receive(self.transmit(procedure, arguments))
+    }
+
+    /// The status in the next reply, which must be to the call with this XID.
+    pub(crate) fn finish_call(&self, xid: u32) -> Status {
+        decode::<nlm::Results>(self.receive(xid).unwrap()).status
+    }
+
+    fn receive(&self, xid: u32) -> Result<&'static Bytes, Refusal> {
         let reply = self.connection.receive();
         let mut decoder = Decoder::new(&reply);
         let header: ReplyHeader = decoder.decode().unwrap();
@@ -290,9 +298,9 @@ impl Host {
         Ok(Box::leak(Box::new(reply.slice_ref(decoder.rest()))))
     }
 
-    /// Makes a call that is not going to be answered.
-    pub(crate) fn start_call<R: Request>(&self, request: &R) {
-        self.transmit(procedure::<R>(), request);
+    /// Makes a call without waiting for its reply, and returns its XID.
+    pub(crate) fn start_call<R: Request>(&self, request: &R) -> u32 {
+        self.transmit(procedure::<R>(), request)
     }
 
     /// Returns the call's XID.

@@ -122,14 +122,16 @@ fn a_retransmitted_lock_or_unlock_does_not_run_again() {
 }
 
 #[test]
-fn a_lock_datagram_that_arrives_after_its_unlock_takes_no_lock() {
-    let site = Site::new();
-    let ([a, b], file) = (site.hosts(Transport::Udp), site.file);
-    let first = a.xid.replace(a.xid.get() + 1);
-    assert_eq!(a.unlock(file, ALL), Status::GRANTED);
-    a.xid.set(first);
-    assert_eq!(a.lock(file, ALL), Status::DENIED_GRACE_PERIOD);
-    assert_eq!(b.holder(file, ALL), None);
+fn a_lock_that_arrives_after_its_unlock_takes_no_lock() {
+    for transport in TRANSPORTS {
+        let site = Site::new();
+        let ([a, b], file) = (site.hosts(transport), site.file);
+        let first = a.xid.replace(a.xid.get() + 1);
+        assert_eq!(a.unlock(file, ALL), Status::GRANTED);
+        a.xid.set(first);
+        assert_eq!(a.lock(file, ALL), Status::DENIED_GRACE_PERIOD);
+        assert_eq!(b.holder(file, ALL), None);
+    }
 }
 
 #[test]
