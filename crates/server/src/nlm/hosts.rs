@@ -64,6 +64,10 @@ pub(super) type ShareKey = (FileId, Box<[u8]>);
 pub(super) struct BusyHost(Arc<Host>);
 
 impl Hosts {
+    pub(super) fn get(&self, name: &ClientName) -> Option<Arc<Host>> {
+        self.table.lock().by_name.get(name).cloned()
+    }
+
     pub(super) fn all(&self) -> Vec<Arc<Host>> {
         self.matching(|_| true)
     }

@@ -22,6 +22,7 @@ mod hosts;
 mod locks;
 mod monitor;
 mod queues;
+mod reclaim;
 mod remote;
 mod reordering;
 mod restart_report;
@@ -238,15 +239,14 @@ impl NlmHandler<'_> {
                 let results = results(outcome);
                 TestResults { results, holder }.to_message()
             }
-            nlm::Lock::NUMBER => results(self.lock(arguments.decode()?).await).to_message(),
-            nlm::NonMonitoredLock::NUMBER => {
-                // A host without a monitor takes no callbacks either.
-                let call = nlm::Lock {
-                    block: false,
-                    state: 0,
-                    ..arguments.decode()?
-                };
-                results(self.lock(call).await).to_message()
+            nlm::Lock::NUMBER | nlm::NonMonitoredLock::NUMBER => {
+                let mut call: nlm::Lock = arguments.decode()?;
+                if number == nlm::NonMonitoredLock::NUMBER {
+                    // A host without a monitor takes no callbacks either.
+                    (call.block, call.state) = (false, 0);
+                }
+                let locking = self.acquire(call.region.caller, call.reclaim, self.lock(call));
+                results(locking.await?).to_message()
             }
             nlm::Cancel::NUMBER => results(self.cancel(arguments.decode()?).await).to_message(),
             nlm::Unlock::NUMBER => results(self.unlock(arguments.decode()?).await).to_message(),
@@ -255,7 +255,11 @@ impl NlmHandler<'_> {
                 arguments.decode::<nlm::Granted>()?;
                 results(Err(Status::DENIED)).to_message()
             }
-            nlm::Share::NUMBER => share_results(self.share(arguments.decode()?).await).to_message(),
+            nlm::Share::NUMBER => {
+                let call: nlm::Share = arguments.decode()?;
+                let sharing = self.acquire(call.caller, call.reclaim, self.share(call));
+                share_results(sharing.await?).to_message()
+            }
             nlm::Unshare::NUMBER => {
                 share_results(self.unshare(arguments.decode()?).await).to_message()
             }

@@ -118,7 +118,9 @@ impl State {
         }
         let mut paused = HashSet::new();
         for client in self.leased_clients() {
-            if client.lease.has_running_calls() {
+            // An NLM client keeps asking for new locks during the grace period, which those calls
+            // must not prolong. Its front end notes the reclaims that it holds up.
+            if client.lease.has_running_calls() && client.name.nlm_route().is_none() {
                 self.recovery.note_delay(&client, now);
             }
             if client.calls_from_any(&paused_hosts) {

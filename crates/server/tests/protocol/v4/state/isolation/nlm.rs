@@ -1,15 +1,17 @@
 //! NLM calls for a stalled export hold up no others.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use flitfs_nfs::nlm::{self, Status};
 use flitfs_server::fs::{MemoryFs, StateDir};
 use flitfs_server::{Server, Transport};
+use flitfs_test_support::wait_until;
 use tempfile::TempDir;
 
 use super::{StallingFs, start};
 use crate::harness::Client;
-use crate::nlm::host::{ALL, File, Network};
+use crate::nlm::host::{ALL, File, Host, Network};
 
 /// What outlives a server.
 struct Machine {
@@ -48,6 +50,17 @@ impl Machine {
             File::new(file.unwrap().as_bytes())
         });
         (server, files)
+    }
+
+    /// Starts a server that awaits the host 127.0.0.2, which had locked both files.
+    fn restart_with_locks(&self, lease_seconds: u16) -> (Server, Host, [File; 2]) {
+        let (server, files) = self.start(lease_seconds);
+        let mut host = self.network.host(2, &server, Transport::Tcp);
+        assert_eq!(files.map(|it| host.lock(it, ALL)), [Status::GRANTED; 2]);
+        drop(server);
+        let (server, _) = self.start(lease_seconds);
+        host.reconnect(&server, 0).unwrap();
+        (server, host, files)
     }
 }
 
@@ -95,4 +108,46 @@ fn an_unlock_does_not_overtake_the_slow_lock_that_it_undoes() {
         }
         assert_eq!(b.holder(on_disk, ALL), None);
     }
+}
+
+/// Linux gives a lock up if its reclaim gets DENIED_GRACE_PERIOD.
+#[test]
+fn a_reclaim_that_must_be_tried_again_gets_no_reply() {
+    let machine = Machine::new();
+    let (_server, host, [on_disk, _]) = machine.restart_with_locks(90);
+    // This is as many opens as one call tries.
+    machine.disk.busy_opens.store(10, SeqCst);
+    start_reclaim(&host, on_disk);
+    wait_until(|| machine.disk.busy_opens.load(SeqCst) == 0);
+    assert_eq!(host.reclaim(on_disk, ALL), Status::GRANTED);
+}
+
+#[test]
+fn a_host_whose_reclaim_hangs_may_reclaim_after_the_grace_period() {
+    let machine = Machine::new();
+    let (server, host, [on_disk, healthy]) = machine.restart_with_locks(3);
+    machine.disk.stall(true);
+    let hanging = start_reclaim(&host, on_disk);
+    let other = machine.network.host(3, &server, Transport::Tcp);
+    wait_until(|| other.lock(healthy, ALL) == Status::GRANTED);
+    machine.disk.stall(false);
+    assert_eq!(host.finish_call(hanging), Status::GRANTED);
+    assert_eq!(host.reclaim(healthy, ALL), Status::DENIED);
+}
+
+#[test]
+fn a_running_call_for_a_new_lock_does_not_keep_its_host_in_the_grace_period() {
+    let machine = Machine::new();
+    let (_server, host, [on_disk, healthy]) = machine.restart_with_locks(3);
+    machine.disk.stall(true);
+    host.start_call(&host.lock_call(on_disk, ALL));
+    wait_until(|| host.lock(healthy, ALL) == Status::GRANTED);
+    machine.disk.stall(false);
+}
+
+fn start_reclaim(host: &Host, file: File) -> u32 {
+    host.start_call(&nlm::Lock {
+        reclaim: true,
+        ..host.lock_call(file, ALL)
+    })
 }
