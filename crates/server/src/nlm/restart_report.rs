@@ -4,12 +4,23 @@
 pub(super) struct RestartReport {
     /// The NSM state that the host is said to have now.
     pub(super) state: i32,
-    /// Whether this machine's statd has passed the report on. statd does not say who sent it, so
-    /// it is believed if the host cannot be asked.
-    pub(super) is_from_statd: bool,
+    pub(super) source: ReportSource,
 }
 
-/// The next report to check for one host. Checks run one at a time, and those that wait are merged.
+/// Where a report came from, in order of rising credibility.
+#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
+pub(super) enum ReportSource {
+    /// Another address, or an ordinary user at the host's.
+    Anybody,
+    /// The host's address, but under another name. That may be another machine behind the address.
+    SameAddress,
+    /// This machine's statd, which does not say who told it. There is no other way to hear of a
+    /// restart beside statd, so it is believed if the host cannot be asked.
+    Statd,
+}
+
+/// The next report to check for one host. Checks run one at a time, and of the reports that come
+/// meanwhile only the most credible is kept.
 #[derive(Default)]
 pub(super) struct PendingReport {
     next: Option<RestartReport>,
@@ -19,10 +30,17 @@ pub(super) struct PendingReport {
 impl PendingReport {
     /// Returns whether a task must be started to check the report.
     pub(super) fn push(&mut self, report: RestartReport) -> bool {
-        if report.is_from_statd || self.next.is_none() {
+        if self.next.is_none_or(|next| next.source <= report.source) {
             self.next = Some(report);
         }
         !std::mem::replace(&mut self.has_task, true)
+    }
+
+    /// Has a report checked once more, unless a later one is as credible.
+    pub(super) fn retry(&mut self, report: RestartReport) {
+        if self.next.is_none_or(|next| next.source < report.source) {
+            self.next = Some(report);
+        }
     }
 
     /// The task must end once this returns `None`.

@@ -4,25 +4,27 @@
 //! SM_NOTIFY to the status monitor of each server on which it had locks. That is this server, or
 //! else this machine's `rpc.statd`, which passes it on (`statd`).
 //!
-//! An SM_NOTIFY is believed at once if it comes from the host's own address, and from a privileged
-//! port if the host's locks did. Any other [`RestartReport`] could have come from anybody, so the
-//! host's own monitor is then asked for its state.
+//! An SM_NOTIFY is believed at once if it names the host and comes from its address, and from a
+//! privileged port if the host's locks did. Any other [`RestartReport`] could be about another
+//! machine, so the host's own monitor is then asked for its state.
 
 mod notify;
 mod statd;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use flitfs_nfs::nlm::{self, FreeAll, Netobj};
 use flitfs_nfs::{Request, nsm};
 use flitfs_rpc::Refusal;
 use flitfs_rpc::server::{Call, Peer};
 use flitfs_xdr::Message;
+use tokio::time::sleep;
 
 use super::caller::is_privileged;
 use super::hosts::Host;
-use super::restart_report::RestartReport;
+use super::restart_report::{ReportSource, RestartReport};
 use super::{Nlm, Task};
 
 impl Nlm {
@@ -62,27 +64,26 @@ impl Nlm {
         let hosts = self
             .hosts
             .matching(|host| is_at_address(host) || is_named(host, name));
-        // Several machines can be behind one address, and then only the name tells them apart. But
-        // one machine may use another name for NSM than for NLM.
+        // Several machines can be behind one address, and then only the name tells them apart. An
+        // unknown name may be that of one which holds no locks, as when `sm-notify` has just had
+        // them freed with its first notice. But one machine may also have two names.
         let is_name_known = hosts
             .iter()
             .any(|host| is_at_address(host) && is_named(host, name));
         for host in hosts {
-            if is_name_known && !is_named(&host, name) || host.nsm_state.load(SeqCst) == state {
+            let is_named = is_named(&host, name);
+            if is_name_known && !is_named || host.nsm_state.load(SeqCst) == state {
                 continue;
             }
-            if is_trusted_for(sender, &host) {
-                self.end_restarted(&host);
+            let source = if !is_trusted_for(sender, &host) {
+                ReportSource::Anybody
+            } else if !is_named {
+                ReportSource::SameAddress
             } else {
-                let is_from_statd = false;
-                self.check_report(
-                    host,
-                    RestartReport {
-                        state,
-                        is_from_statd,
-                    },
-                );
-            }
+                self.end_restarted(&host);
+                continue;
+            };
+            self.check_report(host, RestartReport { state, source });
         }
     }
 
@@ -120,13 +121,30 @@ impl Nlm {
         }
     }
 
+    /// Checks the reports about `host` with its own monitor.
     pub(super) async fn verify(&self, host: Arc<Host>) {
         let next = || host.restart_report.lock().pop();
-        while let Some(report) = next() {
-            let has_restarted = match (self.ask_state(&host).await, host.nsm_state.load(SeqCst)) {
-                (None, _) => report.is_from_statd,
-                (Some(state), 0) => report.is_from_statd && state == report.state,
-                (Some(state), known) => state != known,
+        let mut delays = RETRY_SECONDS.into_iter().map(Duration::from_secs);
+        while let Some(report) = next().filter(|_| !host.client.lease.has_ended()) {
+            let present = self.ask_state(&host).await;
+            let known = host.nsm_state.load(SeqCst);
+            let has_restarted = match (present, report.source) {
+                (Some(_), ReportSource::Anybody) if known == 0 => false,
+                // A state that merely differs from the known one proves nothing. The monitor may be
+                // that of a gateway, and a container may have claimed the state of another.
+                (Some(state), _) => state == report.state && state != known,
+                (None, ReportSource::Statd) => true,
+                (None, ReportSource::Anybody) => false,
+                // Linux sends its notices at boot, but starts its monitor only for a mount.
+                (None, ReportSource::SameAddress) => {
+                    if let Some(delay) = delays.next() {
+                        sleep(delay).await;
+                        host.restart_report.lock().retry(report);
+                    } else {
+                        warn_unconfirmed(&host);
+                    }
+                    false
+                }
             };
             if has_restarted {
                 return self.end_restarted(&host);
@@ -167,3 +185,14 @@ fn is_named(host: &Host, Netobj(name): Netobj<'_>) -> bool {
     };
     own.eq_ignore_ascii_case(name) || is_short_for(own, name) || is_short_for(name, own)
 }
+
+fn warn_unconfirmed(host: &Host) {
+    let (name, address) = (host.client.name.owner.escape_ascii(), host.client.host);
+    tracing::warn!(
+        "client \"{name}\" keeps its locks: {address} has announced a restart under another name, \
+         and its status monitor does not answer"
+    );
+}
+
+/// The waits before a silent monitor is asked again. They add up to about ten minutes.
+const RETRY_SECONDS: [u64; 16] = [1, 2, 4, 8, 15, 30, 30, 30, 60, 60, 60, 60, 60, 60, 60, 60];

@@ -27,7 +27,7 @@ use tokio::time::timeout;
 
 use crate::nlm::Nlm;
 use crate::nlm::remote::Service;
-use crate::nlm::restart_report::RestartReport;
+use crate::nlm::restart_report::{ReportSource, RestartReport};
 use crate::state::NlmRoute;
 
 /// What one run of statd has been asked to monitor.
@@ -93,7 +93,7 @@ impl Nlm {
         };
         let report = RestartReport {
             state: call.state,
-            is_from_statd: true,
+            source: ReportSource::Statd,
         };
         for host in self.hosts.matching(|host| host.client.host == address) {
             if host.nsm_state.load(SeqCst) != call.state {

@@ -47,9 +47,32 @@ fn of_the_machines_behind_one_address_only_the_one_that_is_named_loses_its_locks
         shared.name = name.into();
         assert_eq!(shared.lock(file, (at, 1)), Status::GRANTED);
     }
-    shared.notify("first", 3);
+    // The monitor at the address is that of a gateway, which has a state of its own.
+    shared.services.answers.lock().nsm_state = 77;
+    shared.notify("first.example", 3);
     assert_eq!(other.holder(file, (0, 1)), None);
+    // sm-notify repeats its notice without the domain, and a machine without locks sends one too.
+    for (name, checks) in [("first", 1), ("third.example", 2)] {
+        shared.notify(name, 3);
+        assert!(other.holder(file, (1, 1)).is_some());
+        wait_until(|| shared.services.answers.lock().stat_calls == checks);
+    }
     assert!(other.holder(file, (1, 1)).is_some());
+}
+
+#[test]
+fn a_notice_under_another_name_is_confirmed_by_a_monitor_that_starts_later() {
+    let site = Site::new();
+    let ([mut a, b], file) = (site.hosts(Transport::Tcp), site.file);
+    assert_eq!(a.lock(file, ALL), Status::GRANTED);
+    let ports = std::mem::take(&mut a.services.answers.lock().ports);
+    a.reboot();
+    a.notify("another name of it", a.state);
+    // The monitor is looked for on both transports.
+    wait_until(|| a.services.answers.lock().lookups >= 2);
+    assert_eq!(b.lock(file, ALL), Status::DENIED);
+    a.services.answers.lock().ports = ports;
+    wait_until(|| b.lock(file, ALL) == Status::GRANTED);
 }
 
 #[test]

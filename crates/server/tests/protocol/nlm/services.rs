@@ -30,6 +30,8 @@ pub(super) struct Answers {
     pub(super) to_granted: Status,
     /// How often SM_STAT has been answered.
     pub(super) stat_calls: usize,
+    /// How often rpcbind has been asked for a port.
+    pub(super) lookups: usize,
 }
 
 struct ReceivedCall {
@@ -51,6 +53,7 @@ impl Services {
             nsm_state: 1,
             to_granted: Status::GRANTED,
             stat_calls: 0,
+            lookups: 0,
         }));
         let (sender, calls) = mpsc::channel();
         let on_udp = (answers.clone(), sender.clone());
@@ -105,6 +108,7 @@ impl Answers {
         };
         match (procedure.program, procedure.number) {
             (rpcbind::PROGRAM, _) => {
+                self.lookups += 1;
                 let query: rpcbind::GetPort = arguments.decode().unwrap();
                 let port = self.ports.get(&query.program).copied().unwrap_or(0);
                 reply.put(&u32::from(port));
