@@ -51,7 +51,7 @@ pub trait LockHolder: Send + Sync {
 }
 
 /// An advisory lock, as `fcntl(2)` has them.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Lock {
     /// The bytes that it covers.
     pub range: ByteRange,
@@ -60,7 +60,7 @@ pub struct Lock {
 }
 
 /// One or more bytes of a file, which may lie past its end.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct ByteRange {
     /// The offset of the first byte.
     pub first: u64,
@@ -69,7 +69,7 @@ pub struct ByteRange {
 }
 
 /// The type of a lock.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum LockKind {
     /// A read lock, which conflicts only with exclusive locks.
     Shared,

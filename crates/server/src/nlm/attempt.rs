@@ -18,11 +18,10 @@ pub(super) struct WantedLock {
 /// Why a lock is tried for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Attempt {
-    /// By a call that will not wait.
+    /// By a call.
     Once,
-    /// By a call that will wait.
-    Blocking,
-    /// For a client that is waiting, and may have given up.
+    /// For a client that is waiting, and may have given up. After a denial, the lock table says
+    /// when to try again.
     Grant,
     /// By a client that had the lock before the restart.
     Reclaim,
@@ -52,12 +51,10 @@ impl WantedLock {
             request_context,
             file: &opened,
             wanted: self.lock,
-            waits: matches!(attempt, Attempt::Blocking | Attempt::Grant),
+            waits: attempt == Attempt::Grant,
             is_reclaim: attempt == Attempt::Reclaim,
         };
-        let outcome = state
-            .lock_for(&self.owner, &request, attempt == Attempt::Grant)
-            .await;
+        let outcome = state.lock_for(&self.owner, &request).await;
         opened.close().await;
         outcome
     }

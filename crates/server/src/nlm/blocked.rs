@@ -5,6 +5,9 @@
 //! GRANTED. Meanwhile the client may repeat its LOCK, as Linux does every 30 s, or CANCEL it. Those
 //! calls and the task take turns.
 //!
+//! The tasks that want the same lock form a queue, and only the first of them tries for it.
+//! Otherwise each release would make all of them open the file, although only one can succeed.
+//!
 //! A grant is undone only if the client cannot believe that it has the lock: when it cancels,
 //! when it declines the first GRANTED that can have reached it, or when none can have. A client
 //! also declines the repetition of a GRANTED that it has accepted, so after that the lock is kept.
@@ -19,7 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use flitfs_fs::ByteRange;
+use flitfs_fs::{ByteRange, Lock, LockKind};
 use flitfs_nfs::Request;
 use flitfs_nfs::nlm::{self, Granted, Netobj, Region, Results, Status};
 use flitfs_nfs::v3::Handle;
@@ -31,6 +34,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::attempt::{Attempt, WantedLock};
 use super::hosts::BusyHost;
+use super::queues::Queues;
 use super::remote::{CALL_TIMEOUT, Service};
 use super::slots::{Slot, Slots};
 use super::{Caller, Nlm, NlmHandler, Readmit, Task, convert};
@@ -39,6 +43,7 @@ use crate::state::{ClientId, Limit, LockConflict, LockOwner, limits};
 
 pub(super) struct BlockedLocks {
     by_client: Mutex<HashMap<ClientId, Vec<Arc<BlockedLock>>>>,
+    queues: Queues<(FileId, Lock)>,
     slots: Slots,
     next_cookie: AtomicU32,
     log: RateLimitedLog,
@@ -78,6 +83,7 @@ impl BlockedLocks {
     pub(super) fn new() -> Self {
         Self {
             by_client: Mutex::default(),
+            queues: Queues::new(),
             slots: Slots::new(limits::BLOCKED_LOCKS.max, limits::HOST_BLOCKED_LOCKS.max),
             next_cookie: 0.into(),
             log: RateLimitedLog::new(LOG_INTERVAL),
@@ -86,7 +92,7 @@ impl BlockedLocks {
 
     /// Has the tasks of `owner` try again for their locks on `file`.
     pub(super) fn wake(&self, client: ClientId, owner: &[u8], file: Handle) {
-        for blocked in self.of_client(client) {
+        for blocked in self.by_client.lock().get(&client).into_iter().flatten() {
             if *blocked.wanted.owner.name == *owner && *blocked.original.file == *file.as_bytes() {
                 blocked.may_be_free.notify_one();
             }
@@ -133,15 +139,11 @@ impl BlockedLocks {
         }
     }
 
-    fn of_client(&self, client: ClientId) -> Vec<Arc<BlockedLock>> {
-        let by_client = self.by_client.lock();
-        by_client.get(&client).cloned().unwrap_or_default()
-    }
-
     fn of_owner(&self, owner: &LockOwner) -> Vec<Arc<BlockedLock>> {
-        let mut blocked = self.of_client(owner.client.id);
-        blocked.retain(|blocked| blocked.wanted.owner == *owner);
-        blocked
+        let by_client = self.by_client.lock();
+        let blocked = by_client.get(&owner.client.id).into_iter().flatten();
+        let blocked = blocked.filter(|blocked| blocked.wanted.owner == *owner);
+        blocked.cloned().collect()
     }
 
     /// The limit that keeps one more lock from being blocked.
@@ -163,7 +165,6 @@ impl NlmHandler<'_> {
         region: &Region<'_>,
     ) -> Result<(), Status> {
         let Self { nlm, request, .. } = *self;
-        // The entry comes before the first try, so that no wake-up is lost.
         let Some((blocked, is_new)) = self.find_or_add_blocked(host, &wanted, region) else {
             return match wanted.try_take(&nlm.state, request, Attempt::Once).await? {
                 None => Ok(()),
@@ -171,14 +172,15 @@ impl NlmHandler<'_> {
             };
         };
         let _turn = blocked.turn.lock().await;
-        let outcome = match wanted
-            .try_take(&nlm.state, request, Attempt::Blocking)
-            .await
-        {
+        let outcome = match wanted.try_take(&nlm.state, request, Attempt::Once).await {
             Ok(None) => Ok(()),
             Ok(Some(conflict)) => Err(nlm.block_behind(&blocked, conflict).await),
             Err(status) => Err(status),
         };
+        if !is_new {
+            // This try has taken the task off the lock table's list of waiters.
+            blocked.may_be_free.notify_one();
+        }
         if outcome != Err(Status::BLOCKED) {
             // A grant that has been made already must still reach the client, or be undone.
             if is_new || outcome.is_ok() || outcome == Err(Status::DEADLCK) {
@@ -243,7 +245,7 @@ impl Nlm {
     }
 
     pub(super) async fn await_lock(&self, service: &impl Readmit, blocked: Arc<BlockedLock>) {
-        if self.take_when_free(service, &blocked).await.is_some() {
+        if self.take_in_order(service, &blocked).await.is_some() {
             let may_be_held = tokio::select! {
                 biased;
                 _ = blocked.ended.wait() => return,
@@ -265,17 +267,26 @@ impl Nlm {
         }
     }
 
+    /// Like [`Self::take_when_free`], but after the earlier waiters for the same lock.
+    async fn take_in_order(&self, service: &impl Readmit, blocked: &BlockedLock) -> Option<()> {
+        let WantedLock { owner, file, lock } = &blocked.wanted;
+        // The earlier waiters may be waiting for this very owner.
+        let _first = if self.state.has_lock(owner, *file).await {
+            None
+        } else {
+            tokio::select! {
+                _ = blocked.ended.wait() => return None,
+                first = self.blocked.queues.enter((*file, *lock)) => Some(first),
+            }
+        };
+        self.take_when_free(service, blocked).await
+    }
+
     /// Returns `None` if the lock is no longer wanted, or cannot be had. The client learns why when
     /// it next repeats its LOCK.
     async fn take_when_free(&self, service: &impl Readmit, blocked: &BlockedLock) -> Option<()> {
         loop {
-            let is_behind_local_process = blocked.blocker.lock().is_none();
-            tokio::select! {
-                _ = blocked.ended.wait() => {}
-                () = sleep(LOCAL_POLL), if is_behind_local_process => {}
-                _ = timeout(POLL, blocked.may_be_free.notified()), if !is_behind_local_process => {}
-            }
-            let _turn = blocked.turn.lock().await;
+            let turn = blocked.turn.lock().await;
             if blocked.ended.initialized() {
                 return None;
             }
@@ -291,6 +302,13 @@ impl Nlm {
                 Ok(Some(conflict)) => *blocked.blocker.lock() = conflict.owner,
                 Err(Status::DENIED_GRACE_PERIOD) if !blocked.host.client.lease.has_ended() => {}
                 Err(_) => return None,
+            }
+            drop(turn);
+            let is_behind_local_process = blocked.blocker.lock().is_none();
+            tokio::select! {
+                _ = blocked.ended.wait() => {}
+                () = sleep(LOCAL_POLL), if is_behind_local_process => {}
+                _ = timeout(POLL, blocked.may_be_free.notified()), if !is_behind_local_process => {}
             }
         }
     }
@@ -360,7 +378,7 @@ impl BlockedLock {
         let original = &self.original;
         let granted = Granted(nlm::Test {
             cookie: Netobj(&self.cookie),
-            exclusive: self.wanted.lock.kind == flitfs_fs::LockKind::Exclusive,
+            exclusive: self.wanted.lock.kind == LockKind::Exclusive,
             region: Region {
                 caller: Netobj(&self.host.client.name.owner),
                 file: Netobj(&original.file),

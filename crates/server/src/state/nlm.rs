@@ -6,13 +6,12 @@ use super::{Error, LockConflict, LockOwner, LockRequest, ReclaimLevel, Result, S
 use crate::export::FileId;
 
 impl State {
-    /// Takes a lock, or returns what is in the way. If the lock `is_grant`, it is taken for a
-    /// waiting owner who has yet to accept it, and [`Self::undo_grant`] can undo it.
+    /// Takes a lock, or returns what is in the way. If the request `waits`, the lock is taken for
+    /// an owner who has yet to accept it, and [`Self::undo_grant`] can undo it.
     pub(crate) async fn lock_for(
         &self,
         owner: &LockOwner,
         request: &LockRequest<'_>,
-        is_grant: bool,
     ) -> Result<Option<LockConflict>> {
         let client = &owner.client;
         let level = ReclaimLevel::MAY_HAVE_LOCKS;
@@ -21,7 +20,7 @@ impl State {
             self.recovery.enforce_grace(level).await?;
         }
         let conflict = loop {
-            match self.try_lock_for(owner, request, is_grant).await {
+            match self.try_lock_for(owner, request).await {
                 Ok(conflict) => break conflict,
                 Err(error) => self.relieve_shortage(client, error).await?,
             }
@@ -41,7 +40,6 @@ impl State {
         &self,
         owner: &LockOwner,
         request: &LockRequest<'_>,
-        is_grant: bool,
     ) -> Result<Option<LockConflict>> {
         let (file, wanted) = (request.file.id, request.wanted);
         let level = ReclaimLevel::MAY_HAVE_LOCKS;
@@ -64,7 +62,7 @@ impl State {
                 return Err(Error::Delegated);
             }
         }
-        let conflict = if is_grant {
+        let conflict = if request.waits {
             locks.grant(owner, request).await?
         } else {
             locks.lock(owner, request).await?
@@ -97,6 +95,11 @@ impl State {
             };
             self.relieve_shortage(&owner.client, error).await?;
         }
+    }
+
+    /// Whether `owner` has any lock on `file`.
+    pub(crate) async fn has_lock(&self, owner: &LockOwner, file: FileId) -> bool {
+        self.locks.acquire(file).await.has_lock(owner)
     }
 
     /// Whether `owner` has all of `lock`.

@@ -1,5 +1,6 @@
 //! Locks that are waited for.
 
+use flitfs_nfs::Request;
 use flitfs_nfs::nlm::{self, Status};
 use flitfs_server::Transport;
 use flitfs_test_support::wait_until;
@@ -115,4 +116,42 @@ fn one_address_cannot_fill_the_table_of_blocked_locks() {
     }
     assert_eq!(greedy.lock_blocking(file, ALL), Status::DENIED_NOLOCKS);
     assert_eq!(other.lock_blocking(file, ALL), Status::BLOCKED);
+}
+
+#[test]
+fn waiters_for_the_same_lock_get_it_in_order_of_arrival() {
+    let site = Site::new();
+    let ([host], file) = (site.hosts(Transport::Tcp), site.file);
+    let lock = |svid| host.lock_with(file, ALL, |it| (it.block, it.region.svid) = (true, svid));
+    assert_eq!(lock(0), Status::GRANTED);
+    // These are more than the lock table would wake. Each asks twice, the second time in reverse.
+    let waiters = 1..=600;
+    for svid in waiters.clone().chain(waiters.clone().rev()) {
+        assert_eq!(lock(svid), Status::BLOCKED);
+    }
+    for svid in waiters {
+        let nlm::Lock {
+            cookie, mut region, ..
+        } = host.lock_call(file, ALL);
+        region.svid = svid - 1;
+        host.request(nlm::Unlock { cookie, region });
+        let granted: nlm::Test = host.services.expect(nlm::PROGRAM, nlm::Granted::NUMBER);
+        assert_eq!(granted.region.svid, svid);
+    }
+}
+
+#[test]
+fn an_upgrade_does_not_queue_behind_the_waiter_that_its_shared_lock_holds_up() {
+    let site = Site::new();
+    let ([upgrading, reader, writer], file) = (site.hosts(Transport::Tcp), site.file);
+    for host in [&upgrading, &reader] {
+        assert_eq!(host.lock_shared(file, ALL), Status::GRANTED);
+    }
+    for host in [&writer, &upgrading] {
+        assert_eq!(host.lock_blocking(file, ALL), Status::BLOCKED);
+    }
+    reader.unlock(file, ALL);
+    assert_eq!(upgrading.granted(), ALL);
+    upgrading.unlock(file, ALL);
+    assert_eq!(writer.granted(), ALL);
 }
