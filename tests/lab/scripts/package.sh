@@ -24,6 +24,7 @@ mount -t overlay -o "lowerdir=$root/usr/bin:/usr/bin" package /usr/bin
 mount -t tmpfs state /var/lib
 mount -t tmpfs run /run
 same "$(systemd-analyze verify --man=no "$unit" 2>&1)" ""
+same "$(setting Before)" rpc-statd-notify.service
 systemd-analyze security --offline=yes --threshold=50 "$unit"
 
 # The generator names the mount units as systemd does, also for an entry that cannot be served.
