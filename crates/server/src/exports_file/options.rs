@@ -155,10 +155,13 @@ impl ParsedOptions {
 
             // These describe what is done anyway, or tune what does not exist here.
             ("wdelay" | "no_wdelay" | "sign_fh" | "no_pnfs", None) => {}
-            ("auth_nlm" | "no_auth_nlm" | "secure_locks" | "insecure_locks" | "acl", None) => {}
+            ("auth_nlm" | "secure_locks" | "acl", None) => {}
             ("xprtsec", Some(modes)) if modes.split(':').any(|mode| mode == "none") => {}
 
             ("no_acl", None) => return Ok(Some("ACLs are always enforced")),
+            ("no_auth_nlm" | "insecure_locks", None) => {
+                return Ok(Some("a lock always needs permission"));
+            }
             ("nordirplus", None) => return Ok(Some("READDIRPLUS is always served")),
             ("pnfs", None) => return Ok(Some("pNFS is not served")),
             ("security_label", None) => return Ok(Some("labels are not served")),

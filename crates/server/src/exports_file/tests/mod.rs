@@ -348,6 +348,11 @@ fn surprising_entries_work_as_in_nfsd_with_a_warning() {
         ),
         ("~/a *(mp)", "nothing is mounted", "\"~/a\""),
         (
+            "~/a *(insecure_locks)",
+            "a lock always needs permission",
+            "*(ro,sync,secure,root_squash)",
+        ),
+        (
             "~/a *(pnfs)",
             "has no effect",
             "*(ro,sync,secure,root_squash)",
