@@ -152,9 +152,13 @@ impl<'a> Compound<'a> {
         if let OpFailure::Full(limit) = failure {
             self.request.log_refusal(limit);
         }
-        if let (Status::DELAY, Ok(client)) = (status, self.client()) {
+        if status == Status::DELAY {
             let state = self.state();
-            state.recovery.note_delay(client, state.now());
+            match self.client() {
+                Ok(client) => state.recovery.note_delay(client, state.now()),
+                Err(_) if self.minor_version == 0 => self.note_delay_on_host(),
+                Err(_) => {}
+            }
         }
         let status = NfsStat(Err(status));
         self.out.put(&OpResult { opcode, status });

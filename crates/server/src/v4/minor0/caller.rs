@@ -60,6 +60,22 @@ impl Compound<'_> {
         }
     }
 
+    /// Notes a `DELAY` for a call that has not named its client yet. The call may be a reclaim of any
+    /// client on its host, so each that is reclaiming keeps its lease and gets more time.
+    pub(in crate::v4) fn note_delay_on_host(&self) {
+        let state = self.state();
+        if !state.recovery.is_in_grace() {
+            return;
+        }
+        let clients = self.v4.minor0.clients.read();
+        for client in clients.on_host(self.request.client()) {
+            if state.recovery.check_reclaim_complete(client).is_err() {
+                client.lease.renew();
+                state.recovery.note_delay(client, state.now());
+            }
+        }
+    }
+
     /// The NFSv4.0 clients on the caller's host that have state on `file`.
     pub(in crate::v4) fn holders_on_host(&self, file: &FileId) -> Vec<ClientId> {
         let host = self.request.client();

@@ -220,6 +220,12 @@ impl ClientTable {
         (client.name == *name).then(|| client.clone())
     }
 
+    /// The clients that first called from `host`.
+    pub(super) fn on_host(&self, host: IpAddr) -> impl Iterator<Item = &Arc<Client>> {
+        let clients = self.confirmed.values().map(|record| &record.client);
+        clients.filter(move |client| client.host == host)
+    }
+
     /// The clients that have no open connection.
     pub(super) fn disconnected(&self) -> impl Iterator<Item = &Arc<Client>> {
         self.confirmed

@@ -4,7 +4,7 @@ mod minor0;
 mod nlm;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::thread;
 
 use bytes::Bytes;
@@ -29,6 +29,8 @@ struct StallingFs {
     stalls_opens: bool,
     /// How many of the next opens are to be tried again.
     busy_opens: Arc<AtomicU32>,
+    /// Whether every use of the file is to be tried again.
+    is_busy: Arc<AtomicBool>,
 }
 
 impl StallingFs {
@@ -65,6 +67,9 @@ impl FileSystem for StallingFs {
 
     async fn resolve(&self, _: &Context<'_>, id: &FileId) -> Result<(u64, Attributes)> {
         let number = id.to_u64().ok_or(Error::Stale)?;
+        if number == 1 && self.is_busy.load(SeqCst) {
+            return Err(Error::TryLater);
+        }
         Ok((number, entry(number).attributes))
     }
 

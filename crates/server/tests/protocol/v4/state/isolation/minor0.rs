@@ -6,7 +6,7 @@ use std::thread;
 use flitfs_nfs::v4::*;
 use flitfs_test_support::eventually;
 
-use super::TwoExports;
+use super::{Machine, TwoExports};
 use crate::v4::harness::write;
 use crate::v4::state::client::*;
 use crate::v4::state::minor0::client::Client40;
@@ -76,4 +76,27 @@ fn a_waiting_write_keeps_the_lease_of_its_client() {
         assert_eq!(taken, Err(Status::DENIED));
         assert_eq!(writer.join().unwrap(), Ok(()));
     });
+}
+
+/// macOS puts a GETATTR ahead of LOCK, and a call for a stalled export may be refused at its PUTFH.
+#[test]
+fn a_reclaim_that_gets_delay_before_it_names_its_client_may_come_after_the_grace_period() {
+    let (machine, [on_disk, wanted, unwanted]) = Machine::with_locks();
+    machine.disk.is_busy.store(true, SeqCst);
+    let server = machine.start();
+    let holder = Client40::new(&server, "holder");
+    let other = V4Client::new(&server, "other");
+    eventually(|| {
+        let refused = holder.on(on_disk, GetAttr(Bitmap::SIZE));
+        assert_eq!(refused, Err(Status::DELAY));
+        super::lock_whole(&other, wanted).ok()
+    });
+    let owner = holder.owner("o");
+    let open = owner.reclaim_open(unwanted).unwrap();
+    let call = Lock {
+        reclaim: true,
+        ..owner.lock_call(open, &holder.owner("locker"), WHOLE)
+    };
+    holder.on(unwanted, call).unwrap();
+    assert_eq!(super::lock_whole(&other, unwanted), Err(Status::DENIED));
 }
