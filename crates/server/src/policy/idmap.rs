@@ -5,8 +5,9 @@
 //! nfsd's do, and every client understands those.
 //!
 //! A name service can hang, so lookups run on a few threads, and a call waits only so long. All the
-//! names of a call are looked up in one job, which outlives that wait and caches its answers together.
-//! Otherwise the first answers could expire before the last came, and no retry would ever succeed.
+//! names of a call are looked up in one job, which outlives that wait and caches its answers
+//! together. Otherwise the first answers could expire before the last came, and no retry would ever
+//! succeed.
 //!
 //! The user database belongs to the process, so all its servers share those threads and one cache.
 

@@ -134,8 +134,8 @@ impl Compound<'_> {
                 .check_reclaim(client, file, reclaim_level(share))
                 .await?;
         } else {
-            // An NFSv4.0 client cannot say that it has finished reclaiming. It need not have, for an
-            // open that denies nothing: every record from before the restart covers that.
+            // An NFSv4.0 client cannot say that it has finished reclaiming. An open that denies
+            // nothing need not wait for that, since any record from before the restart covers it.
             if self.minor_version > 0 || share.denies() {
                 recovery.check_reclaim_complete(client)?;
             }

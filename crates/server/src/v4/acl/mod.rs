@@ -50,8 +50,8 @@ impl Compound<'_> {
         Ok(Some(PosixAcls::from_nfs4(aces, is_directory)?))
     }
 
-    /// Makes `changes` to `file`, and gives it `acls`. The ACL decides the permission bits (RFC 8881
-    /// §6.4.1.3), so only the other bits of a mode count.
+    /// Makes `changes` to `file`, and gives it `acls`. The ACL decides the permission bits (RFC
+    /// 8881 §6.4.1.3), so only the other bits of a mode count.
     ///
     /// This takes several steps, and any may fail. So set-ID bits are added, and the sticky bit is
     /// removed, only once the old permissions are gone.

@@ -60,8 +60,8 @@ impl Compound<'_> {
         }
     }
 
-    /// Notes a `DELAY` for a call that has not named its client yet. The call may be a reclaim of any
-    /// client on its host, so each that is reclaiming keeps its lease and gets more time.
+    /// Notes a `DELAY` for a call that has not named its client yet. The call may be a reclaim of
+    /// any client on its host, so each that is reclaiming keeps its lease and gets more time.
     pub(in crate::v4) fn note_delay_on_host(&self) {
         let state = self.state();
         if !state.recovery.is_in_grace() {
