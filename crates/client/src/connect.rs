@@ -49,6 +49,10 @@ impl ConnectedServer {
         };
         let chosen = tcp.choose(&discovery, start.elapsed()).await;
         let (server, mount) = chosen.map_err(|cause| discovery.best_error(cause))?;
+        if options.hard {
+            let log = rpc::client::OutageLog::new(server.addr());
+            server.connection.rpc.make_hard(log.into());
+        }
         debug!(
             "using NFS version {} over {}, for export {} of {}",
             mount.version(),

@@ -52,9 +52,20 @@ impl Connection {
         }
     }
 
+    /// How long to retry a call that makes no progress.
+    pub(crate) fn retry_timeout(&self) -> Duration {
+        if self.rpc.is_hard() {
+            return Duration::MAX;
+        }
+        self.timeout
+    }
+
     /// How long to retry a call that gets JUKEBOX or DELAY. A server with a stalled disk may either
     /// answer so or hold the call, so this is as long as a slow call may take.
     pub(crate) fn slow_call_timeout(&self) -> Duration {
+        if self.rpc.is_hard() {
+            return Duration::MAX;
+        }
         rpc::client::slow_call_timeout(self.timeout)
     }
 
@@ -252,6 +263,12 @@ impl Callbacks for CallbackDispatcher {
     ) -> Result<(), Refusal> {
         let callbacks = self.0.get().ok_or(Refusal::ProgramUnavailable)?;
         callbacks.call(procedure, arguments, results)
+    }
+
+    fn connection_lost(&self) {
+        if let Some(callbacks) = self.0.get() {
+            callbacks.connection_lost();
+        }
     }
 }
 

@@ -33,6 +33,10 @@ pub struct Options {
     pub gid: Option<u32>,
     /// How long to go on reconnecting and retrying without an answer.
     pub timeout: Duration,
+    /// Whether calls wait for the server for ever, as on a `hard` mount. `timeout` then bounds only
+    /// connecting: no later call fails because the server is away, stalled, busy or in its grace
+    /// period. To stop waiting, drop the call's future.
+    pub hard: bool,
     /// The most calls to have in flight, if fewer than the server allows.
     pub calls_max: Option<NonZeroUsize>,
     /// Whether to put XDR padding in RDMA chunks even for a server that says it needs none.
@@ -52,6 +56,7 @@ impl Default for Options {
             uid: None,
             gid: None,
             timeout: Duration::from_secs(60),
+            hard: false,
             calls_max: None,
             always_pad: false,
         }

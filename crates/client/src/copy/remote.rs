@@ -440,7 +440,7 @@ impl TempFile for RemoteTempFile {
         let file = self.0.file();
         let copied = file
             .as_open_file()
-            .copy_from(source.as_open_file(), range)
+            .copy_range(source.as_open_file(), range.clone(), range.start)
             .await;
         copied.map_err(|cause| file.error(cause))
     }

@@ -9,9 +9,9 @@ use flitfs_nfs::v3;
 use tokio::sync::OnceCell;
 
 use super::Mount;
-use crate::Cause;
 use crate::model::{Handle, Node, Stability};
 use crate::v4::{LazyOpen, OpenRef};
+use crate::{Cause, Metadata};
 
 /// What a file is opened for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -50,6 +50,17 @@ impl Mount {
     pub async fn access(&self, file: Handle, wanted: AccessMask) -> Result<AccessMask, Cause> {
         let granted = either!(self, mount => mount.access(file, wanted.bits()).await?);
         Ok(AccessMask::from_bits_truncate(granted) & wanted)
+    }
+
+    /// Like [`Self::access`], and with the file's attributes from the same call.
+    pub async fn access_with_metadata(
+        &self,
+        file: Handle,
+        wanted: AccessMask,
+    ) -> Result<(AccessMask, Metadata), Cause> {
+        let (granted, metadata) =
+            either!(self, mount => mount.access_with_metadata(file, wanted.bits()).await?);
+        Ok((AccessMask::from_bits_truncate(granted) & wanted, metadata))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Opening, reading and writing a regular file.
 
 use std::fmt;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use super::access::{Access, Rights};
 use super::{Mount, Protocol};
 use crate::acl::Acl;
 use crate::model::{Handle, Node, ReadRequest, SetAttributes, Stability, Verifier, WriteResult};
-use crate::v4::{LazyOpen, OpenRef};
+use crate::v4::{self, LazyOpen, OpenRef};
 use crate::{Cause, Metadata, Version};
 
 /// A regular file that is open. Clones share it, and any number of calls may run at once.
@@ -115,6 +115,11 @@ impl OpenFile {
         self.0.handle
     }
 
+    /// Whether `other` is a clone of this file, and so the same open.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn is_new(&self) -> bool {
         self.0.is_new
     }
@@ -193,8 +198,9 @@ impl OpenFile {
             size: Some(size),
             ..SetAttributes::default()
         };
+        self.0.open.check_locks()?;
         self.mount().set_attributes(self.handle(), to).await?;
-        Ok(())
+        self.0.open.confirm_locks().await
     }
 
     /// The first run of data at or after `offset`, if there is any. It may reach past the file's
@@ -208,21 +214,38 @@ impl OpenFile {
         }
     }
 
-    /// Has the server copy the start of `range` from `source` to the same offset in this file, as
-    /// by an unstable write. Returns how many bytes it copied.
+    /// Reserves space for `range`, and extends the file to its end.
     ///
-    /// That is none if the server declines, or unless both files are on one NFSv4.2 connection.
-    pub async fn copy_from(&self, source: &Self, range: Range<u64>) -> Result<u64, Cause> {
+    /// Before NFSv4.2, and where the server cannot do it, this fails with `EOPNOTSUPP`.
+    pub async fn allocate(&self, range: Range<u64>) -> Result<(), Cause> {
+        let mount = self.check_space_change(&range).await?;
+        mount.allocate(self.open_ref(), range).await
+    }
+
+    /// Makes `range` a hole, and leaves the size as it is. It fails as [`Self::allocate`] does.
+    pub async fn deallocate(&self, range: Range<u64>) -> Result<(), Cause> {
+        let mount = self.check_space_change(&range).await?;
+        mount.deallocate(self.open_ref(), range).await
+    }
+
+    /// Has the server copy the start of the range `from` of `source` to the offset `to` in this
+    /// file, as by an unstable write. Returns how many bytes it copied.
+    ///
+    /// That is none if the server declines, or unless both files are of one NFSv4.2 client.
+    pub async fn copy_range(&self, source: &Self, from: Range<u64>, to: u64) -> Result<u64, Cause> {
         source.check(Access::Read).await?;
         self.check(Access::Write).await?;
-        let (Protocol::V4(to), Protocol::V4(from)) = (&*self.mount().0, &*source.mount().0) else {
+        let (Protocol::V4(mount), Protocol::V4(source_mount)) =
+            (&*self.mount().0, &*source.mount().0)
+        else {
             return Ok(0);
         };
+        let lease = &mount.lease;
         // To COPY, a count of 0 would mean all the rest of the file.
-        if range.is_empty() || to.lease.version() < Version::V4_2 || !to.lease.is(&from.lease) {
+        if from.is_empty() || lease.version() < Version::V4_2 || !lease.is(&source_mount.lease) {
             return Ok(0);
         }
-        let copied = to.copy(self.open_ref(), from, source.open_ref(), range);
+        let copied = mount.copy(self.open_ref(), to, source_mount, source.open_ref(), from);
         Ok(copied.await?.map_or(0, |it| self.record_write(it) as u64))
     }
 
@@ -298,6 +321,18 @@ impl OpenFile {
             if is_last {
                 return Ok((joined.freeze(), read.metadata));
             }
+        }
+    }
+
+    /// The mount that can allocate or deallocate `range`, or why there is none.
+    async fn check_space_change(&self, range: &Range<u64>) -> Result<&v4::Mount, Cause> {
+        if range.is_empty() {
+            return Err(io::Error::new(ErrorKind::InvalidInput, "the range is empty").into());
+        }
+        self.check(Access::Write).await?;
+        match &*self.mount().0 {
+            Protocol::V4(mount) if mount.lease.version() >= Version::V4_2 => Ok(mount),
+            _ => Err(rustix::io::Errno::OPNOTSUPP.into()),
         }
     }
 

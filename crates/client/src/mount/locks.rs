@@ -1,5 +1,6 @@
 //! Byte-range locks, and their owners.
 
+use std::future;
 use std::io::{self, ErrorKind};
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
@@ -58,7 +59,20 @@ impl LockOwner {
     ///
     /// If the future is dropped, the lock may be taken all the same.
     pub async fn lock(&self, range: impl RangeBounds<u64>, kind: LockKind) -> Result<(), Cause> {
-        self.acquire(byte_range(range)?, kind, true).await.map(drop)
+        let never = future::pending();
+        self.lock_until(range, kind, never).await.map(drop)
+    }
+
+    /// Like [`Self::lock`], but returns false once `stop` has completed.
+    ///
+    /// `stop` is polled only between two attempts, so false means that nothing has changed.
+    pub async fn lock_until(
+        &self,
+        range: impl RangeBounds<u64>,
+        kind: LockKind,
+        stop: impl Future<Output = ()>,
+    ) -> Result<bool, Cause> {
+        self.acquire(byte_range(range)?, kind, Some(stop)).await
     }
 
     /// Like [`Self::lock`], but returns false at once if another owner's lock is in the way.
@@ -67,7 +81,8 @@ impl LockOwner {
         range: impl RangeBounds<u64>,
         kind: LockKind,
     ) -> Result<bool, Cause> {
-        self.acquire(byte_range(range)?, kind, false).await
+        let no_wait = None::<future::Ready<()>>;
+        self.acquire(byte_range(range)?, kind, no_wait).await
     }
 
     /// A lock that would be in the way of this one, if there is any, as `F_GETLK` finds it.
@@ -96,9 +111,16 @@ impl LockOwner {
         self.v4()?.unlock(file.open_ref(), *id, range).await
     }
 
-    async fn acquire(&self, range: Range<u64>, kind: LockKind, waits: bool) -> Result<bool, Cause> {
+    async fn acquire(
+        &self,
+        range: Range<u64>,
+        kind: LockKind,
+        wait_until: Option<impl Future<Output = ()>>,
+    ) -> Result<bool, Cause> {
         let file = self.0.file.open_ref();
-        self.v4()?.lock(file, self.0.id, range, kind, waits).await
+        self.v4()?
+            .lock(file, self.0.id, range, kind, wait_until)
+            .await
     }
 
     fn v4(&self) -> Result<&v4::Mount, Cause> {

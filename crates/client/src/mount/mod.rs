@@ -53,6 +53,7 @@ mod file;
 mod io;
 mod listing;
 mod locks;
+mod open;
 mod resolve;
 mod xattr;
 
@@ -71,6 +72,7 @@ pub use file::OpenFile;
 use flitfs_runtime::Pool;
 pub use listing::{Listing, ListingEntry};
 pub use locks::LockOwner;
+pub use open::{Delegation, Opened};
 pub use resolve::Follow;
 
 use crate::acl::Acl;

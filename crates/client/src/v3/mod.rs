@@ -89,6 +89,19 @@ impl Mount {
             .access)
     }
 
+    pub(crate) async fn access_with_metadata(
+        &self,
+        file: Handle,
+        access: u32,
+    ) -> Result<(u32, Metadata), Cause> {
+        let object = to_v3_handle(file)?;
+        let found = self.connection.call(&v3::Access { object, access }).await?;
+        match found.attributes {
+            Some(attributes) => Ok((found.access, metadata(attributes))),
+            None => Ok((found.access, self.metadata(file).await?)),
+        }
+    }
+
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
         let object = to_v3_handle(file)?;
         let stat = self.connection.call(&v3::FsStat { object }).await?;

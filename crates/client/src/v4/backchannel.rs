@@ -1,9 +1,10 @@
 //! Answering the server's calls (RFC 8881 §20).
 //!
 //! This runs on the connection's task and must not wait. So a callback is answered at once, and
-//! what it asks for is left as pending work for the lease's renewal task.
+//! what it asks for is left as pending work for the lease's task.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use flitfs_nfs::v4::callback::{self, Operation};
 use flitfs_nfs::v4::{self, NfsStat, SequenceOk, Status};
@@ -14,12 +15,15 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::debug;
 
+use super::delegations::{Delegations, Grant};
 use super::session::Session;
 
 #[derive(Debug, Default)]
 pub(super) struct Backchannel {
     slot: Mutex<Option<CallbackSlot>>,
-    pending: Mutex<PendingWork>,
+    pub(super) delegations: Delegations,
+    /// The status flags of SEQUENCE that the renewal task has yet to act on.
+    pending_flags: AtomicU32,
     has_pending_work: Notify,
     /// Wakes every caller that waits for a lock, whichever lock it is.
     pub(super) lock_may_be_free: Notify,
@@ -32,14 +36,6 @@ struct CallbackSlot {
     sequence: u32,
     /// The cached reply to the callback with that sequence number.
     reply: Option<Message>,
-}
-
-/// What the server has asked for, and the renewal task has yet to do.
-#[derive(Debug, Default)]
-pub(super) struct PendingWork {
-    pub(super) recalls: Vec<callback::Recall>,
-    /// The status flags of SEQUENCE.
-    pub(super) flags: u32,
 }
 
 /// The limits of callbacks that we ask for.
@@ -64,12 +60,24 @@ impl Backchannel {
             sequence: 0,
             reply: None,
         });
+        self.delegations.give_up_all();
+    }
+
+    /// Takes note that no callback can come through `session` any more.
+    pub(super) fn note_broken(&self, session: &Session) {
+        let slot = self.slot.lock();
+        if slot
+            .as_ref()
+            .is_some_and(|slot| slot.session.id == session.id)
+        {
+            self.delegations.give_up_all();
+        }
     }
 
     /// Takes note of the flags of a SEQUENCE.
     pub(super) fn note_flags(&self, flags: u32) {
         if flags & (PATH_FLAGS | REVOCATION_FLAGS) != 0 {
-            self.pending.lock().flags |= flags;
+            self.pending_flags.fetch_or(flags, Ordering::SeqCst);
             self.wake_renewal_task();
         }
     }
@@ -78,9 +86,9 @@ impl Backchannel {
         self.has_pending_work.notify_one();
     }
 
-    pub(super) async fn next_pending_work(&self) -> PendingWork {
+    pub(super) async fn next_pending_flags(&self) -> u32 {
         self.has_pending_work.notified().await;
-        std::mem::take(&mut self.pending.lock())
+        self.pending_flags.swap(0, Ordering::SeqCst)
     }
 
     fn compound(&self, mut arguments: Decoder<'_>) -> Result<Message, xdr::Error> {
@@ -126,17 +134,23 @@ impl Backchannel {
     fn run(&self, opcode: u32, arguments: &mut Decoder, session: &Session) -> Result<(), Status> {
         match opcode {
             callback::Recall::OPCODE => {
-                let recall = take(arguments)?;
-                let mut pending = self.pending.lock();
-                if pending.recalls.len() == RECALLS_MAX {
+                let callback::Recall { stateid, file, .. } = take(arguments)?;
+                debug!("the server recalls a delegation");
+                let grant = Grant {
+                    file,
+                    stateid,
+                    epoch: session.epoch,
+                    credential: None,
+                };
+                if !self.delegations.recall(grant) {
                     return Err(Status::DELAY);
                 }
-                debug!("the server recalls a delegation");
-                pending.recalls.push(recall);
-                self.wake_renewal_task();
             }
-            // The client keeps no delegations, so there are none to return.
-            callback::RecallAny::OPCODE => _ = take::<callback::RecallAny>(arguments)?,
+            // The client cannot tell which of them its caller needs least, so it returns them all.
+            callback::RecallAny::OPCODE => {
+                take::<callback::RecallAny>(arguments)?;
+                self.delegations.give_up_all();
+            }
             callback::RecallSlot::OPCODE => {
                 let recall: callback::RecallSlot = take(arguments)?;
                 session.slots.set_target(recall.target_highest_slot);
@@ -174,6 +188,10 @@ impl Callbacks for Backchannel {
             }
             _ => Err(Refusal::ProcedureUnavailable),
         }
+    }
+
+    fn connection_lost(&self) {
+        self.delegations.give_up_all();
     }
 }
 
@@ -250,7 +268,6 @@ pub(super) const REVOCATION_FLAGS: u32 = SequenceOk::EXPIRED_ALL_STATE_REVOKED
 const GETATTR: u32 = 3;
 const MESSAGE_BYTES_MAX: usize = 4096;
 const OPERATIONS_MAX: u32 = 8;
-const RECALLS_MAX: usize = 1024;
 
 #[cfg(test)]
 mod tests;

@@ -89,6 +89,12 @@ impl Compound {
         with_handle.then_getattr(wanted)
     }
 
+    /// Asks which of the `wanted` rights the user has on the current file, and for its attributes.
+    pub(super) fn then_access_getattr(self, wanted: u32) -> Self {
+        self.then(&v4::Access(wanted))
+            .then_getattr(attributes::METADATA)
+    }
+
     /// Makes room for more results than most operations have.
     pub(super) fn expecting(mut self, bytes: usize) -> Self {
         self.reply_bytes += bytes;
@@ -146,6 +152,8 @@ pub(super) struct CompoundReply<'l> {
     /// The epoch of the session that carried the call.
     pub(super) epoch: u64,
     pub(super) may_be_second_run: bool,
+    /// Whether SEQUENCE says that the server has revoked some of the client's state.
+    pub(super) reports_revocation: bool,
     /// The user who made the call.
     pub(super) uid: u32,
 }
@@ -161,6 +169,7 @@ impl<'l> CompoundReply<'l> {
             status,
             epoch,
             may_be_second_run: false,
+            reports_revocation: false,
             uid: connection.credential.uid(),
         })
     }
@@ -261,6 +270,11 @@ impl<'r> Results<'r> {
     pub(super) fn take_metadata(&mut self) -> Result<Metadata, Cause> {
         let metadata = attributes::metadata(&self.take::<v4::GetAttr>()?);
         metadata.ok_or(Cause::Protocol("attributes are missing or impossible"))
+    }
+
+    /// What [`Compound::then_access_getattr`] asked for.
+    pub(super) fn take_access_metadata(&mut self) -> Result<(u32, Metadata), Cause> {
+        Ok((self.take::<v4::Access>()?.access, self.take_metadata()?))
     }
 
     /// What [`Compound::then_getfh_getattr`] asked for.

@@ -201,8 +201,8 @@ impl Mount {
         let dir = at.dir;
         let name = at.name.to_vec();
         let contents = contents.cloned();
-        self.connection()
-            .run_to_completion(async move {
+        self.lease
+            .change_state(async move {
                 let name = &name;
                 owner.create(NameInDir { dir, name }, how, contents).await
             })
@@ -262,6 +262,7 @@ impl OpenOwner {
             let handle = results.take::<v4::GetFh>()?;
             if contents.is_none() || answer.status.is_some() {
                 self.record_open(answer.epoch, handle, access, &opened);
+                self.decline_delegation(answer.epoch, handle, &opened);
             }
             let metadata = results.take_metadata().ok();
             let written = data.and_then(|data| {

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use flitfs_nfs::v4::{self, Content, Stateid, Status};
+use flitfs_nfs::v4::{self, Content, Operation, Stateid, Status};
 use tracing::debug;
 
 use super::compound::{Compound, CompoundReply};
+use super::lease::STATE_LOST_REPEATEDLY;
 use super::lease::open::OpenRef;
-use super::lease::{STATE_LOST_REPEATEDLY, TRIES_MAX};
 use super::{Mount, attributes};
 use crate::Cause;
 use crate::model::{
@@ -103,6 +103,7 @@ impl Mount {
     pub(crate) async fn copy(
         &self,
         file: OpenRef<'_>,
+        offset: u64,
         source_mount: &Self,
         source: OpenRef<'_>,
         range: Range<u64>,
@@ -113,7 +114,7 @@ impl Mount {
                 source_stateid: source_mount.stateid(source, v4::Open::READ).await?,
                 destination_stateid: self.stateid(file, v4::Open::WRITE).await?,
                 source_offset: range.start,
-                destination_offset: range.start,
+                destination_offset: offset,
                 count,
             },
             requirements: v4::CopyRequirements {
@@ -125,6 +126,8 @@ impl Mount {
         let call = Compound::at(*source.handle).then(&v4::SaveFh);
         let call = call.then(&v4::PutFh(*file.handle)).then(&copy);
         let answer = self.call(call).await?;
+        file.open.check_locks_after(&answer).await?;
+        source.open.check_locks_after(&answer).await?;
         if let Some(status) = answer.status {
             debug!("the server does not copy the file itself: {status}");
             return Ok(None);
@@ -139,6 +142,38 @@ impl Mount {
             committed: copied.committed,
             verifier: copied.verifier,
         })))
+    }
+
+    pub(crate) async fn allocate(&self, file: OpenRef<'_>, range: Range<u64>) -> Result<(), Cause> {
+        self.change_space(file, range, v4::Allocate).await
+    }
+
+    pub(crate) async fn deallocate(
+        &self,
+        file: OpenRef<'_>,
+        range: Range<u64>,
+    ) -> Result<(), Cause> {
+        self.change_space(file, range, v4::Deallocate).await
+    }
+
+    async fn change_space<O: Operation>(
+        &self,
+        file: OpenRef<'_>,
+        range: Range<u64>,
+        operation: fn(v4::Extent) -> O,
+    ) -> Result<(), Cause> {
+        let call = |stateid| {
+            Compound::at(*file.handle).then(&operation(v4::Extent {
+                stateid,
+                offset: range.start,
+                length: range.end - range.start,
+            }))
+        };
+        let answer = self.call_with_stateid(file, v4::Open::WRITE, call).await?;
+        match answer.status {
+            Some(Status::NOTSUPP | Status::OP_ILLEGAL) => Err(rustix::io::Errno::OPNOTSUPP.into()),
+            _ => answer.check(),
+        }
     }
 
     async fn seek(
@@ -178,14 +213,21 @@ impl Mount {
         access: u32,
         call: impl Fn(Stateid) -> Compound,
     ) -> Result<CompoundReply<'_>, Cause> {
-        for _ in 0..TRIES_MAX {
+        let mut tries = self.lease.tries();
+        let mut has_tries_left = tries.next().is_some();
+        while has_tries_left {
             let stateid = self.stateid(file, access).await?;
             let answer = self.call(call(stateid)).await?;
             if !answer.rejects_stateid() {
-                return file.open.check_locks().map(|()| answer);
+                file.open.check_locks_after(&answer).await?;
+                return Ok(answer);
             }
+            // It is no fault of the server if the stateid's lock owner was dropped meanwhile.
             let owner = self.open_owner(file.open);
-            owner.forget(stateid, &answer).await?;
+            if stateid.is_special() || owner.has_stateid(stateid) {
+                owner.forget(stateid, &answer).await?;
+                has_tries_left = tries.next().is_some();
+            }
         }
         Err(STATE_LOST_REPEATEDLY)
     }

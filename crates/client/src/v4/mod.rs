@@ -2,18 +2,18 @@
 //!
 //! From the bottom up: a `compound` is sent in one of the `slots` of a `session`. A `lease` is the
 //! client ID with its present session and its opens and locks, and survives restarts of the server.
-//! The `backchannel` answers the server's callbacks. A [`Mount`] has the operations, which are in
-//! `directory`, `file`, `acl` and `xattr`.
+//! The `backchannel` answers the server's callbacks, and takes recalled `delegations` out of use.
+//! A [`Mount`] has the operations, which are in `directory`, `file`, `acl` and `xattr`.
 
 mod acl;
 mod attributes;
 mod backchannel;
 mod chunk_checks;
 mod compound;
+mod delegations;
 mod directory;
 mod file;
 mod lease;
-
 mod session;
 mod slots;
 mod xattr;
@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use compound::{Compound, CompoundReply, PROCEDURE};
 use flitfs_nfs::v4::{self, Bitmap, Status};
+pub(crate) use lease::delegation::HeldDelegation;
 pub(crate) use lease::open::{LazyOpen, OpenRef};
 pub(crate) use lease::open_state::LockOwnerId;
 pub(crate) use lease::renewal::RenewedLease;
@@ -143,6 +144,15 @@ impl Mount {
         let call = Compound::at(file).then(&v4::Access(wanted));
         let answer = self.call(call).await?;
         Ok(answer.results()?.take::<v4::Access>()?.access)
+    }
+
+    pub(crate) async fn access_with_metadata(
+        &self,
+        file: Handle,
+        wanted: u32,
+    ) -> Result<(u32, Metadata), Cause> {
+        let call = Compound::at(file).then_access_getattr(wanted);
+        self.call(call).await?.results()?.take_access_metadata()
     }
 
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {

@@ -36,8 +36,8 @@ pub(crate) struct Session {
 
 /// What became of a call.
 pub(super) enum SequenceOutcome {
-    /// The server answered, with these status flags in SEQUENCE.
-    Answered(Reply, u32),
+    /// The server answered, with these status flags if SEQUENCE succeeded.
+    Answered(Reply, Option<u32>),
     /// The call must be made again: in another session, if this one is now broken.
     Again { may_have_run: bool },
 }
@@ -119,9 +119,9 @@ impl Session {
             may_have_run |= reply.was_retransmitted();
             let ReplyStart { sequence, status } = decode(&reply)?;
             let wait_max = if may_have_run {
-                flitfs_rpc::client::slow_call_timeout(connection.timeout)
+                connection.slow_call_timeout()
             } else {
-                connection.timeout
+                connection.retry_timeout()
             };
             match (sequence, status) {
                 (Some(results), _)
@@ -136,14 +136,14 @@ impl Session {
                 }
                 (Some(results), _) => {
                     slot.advance(Some(&results));
-                    return Ok(SequenceOutcome::Answered(reply, results.flags));
+                    return Ok(SequenceOutcome::Answered(reply, Some(results.flags)));
                 }
                 // The first transmission may still be running, so the retry must have the same slot
                 // and sequence number.
                 (None, Some(Status::DELAY)) if backoff.pause(wait_max).await => {}
                 (None, Some(Status::DELAY)) => {
                     self.mark_broken();
-                    return Ok(SequenceOutcome::Answered(reply, 0));
+                    return Ok(SequenceOutcome::Answered(reply, None));
                 }
                 (None, Some(status)) if ENDS_SESSION.contains(&status) => {
                     tracing::debug!("giving up the session: {status}");
@@ -151,7 +151,7 @@ impl Session {
                     return Ok(SequenceOutcome::Again { may_have_run });
                 }
                 // A SEQUENCE that fails leaves the slot as it was (RFC 8881 §2.10.6.1.2).
-                (None, Some(_)) => return Ok(SequenceOutcome::Answered(reply, 0)),
+                (None, Some(_)) => return Ok(SequenceOutcome::Answered(reply, None)),
                 (None, None) => return Err(Cause::Protocol("a reply lacks its SEQUENCE")),
             }
         }

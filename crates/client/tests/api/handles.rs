@@ -286,7 +286,7 @@ async fn a_server_side_copy_leaves_its_callers_write_protected_file_alone() {
     };
     let created = mount.create(mount.root(), "file".as_ref(), 0o444, Creation::Guarded);
     let file = mount.open_deferred(&created.await.unwrap().node);
-    let copied = file.copy_from(&served.open("source").await, 0..8).await;
+    let copied = file.copy_range(&served.open("source").await, 0..8, 0).await;
     assert_eq!(errno(copied), Some(libc::EACCES));
     assert_eq!(served.read("file"), b"");
 }

@@ -16,6 +16,9 @@ pub trait Callbacks: fmt::Debug + Send + Sync + 'static {
         arguments: Decoder<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal>;
+
+    /// Takes note that the connection has ended, so that the server cannot call on it any more.
+    fn connection_lost(&self) {}
 }
 
 /// The whole reply to `call`.

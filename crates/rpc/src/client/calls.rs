@@ -4,14 +4,16 @@
 //! the server stays silent, every unanswered call is queued again in its original order. The
 //! timeout runs from the last reply to any call, so a long queue on a slow link is not mistaken for
 //! a dead server. Nor is one slow call: when nothing else arrives, a NULL call tests the server.
+//!
+//! A hard client follows the same rules for sending again, but fails no call.
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::mem;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -21,6 +23,7 @@ use tokio::time::{self, Instant, Interval, MissedTickBehavior};
 use tracing::debug;
 
 use super::callbacks::{self, Callbacks};
+use super::outage::OutageLog;
 use super::suspension::SuspensionDetector;
 use super::{Config, Reply};
 use crate::transport::{CallOutcome, RawReply, ReplySize, Requester, RequesterEvent};
@@ -40,6 +43,9 @@ pub(super) struct Request {
 pub(super) struct ConnectionStatus {
     pub(super) connections: watch::Sender<u64>,
     pub(super) credits: AtomicUsize,
+    pub(super) is_server_away: AtomicBool,
+    /// Set once the client is hard.
+    pub(super) hard: OnceLock<Arc<OutageLog>>,
     next_xid: AtomicU32,
 }
 
@@ -48,6 +54,8 @@ impl ConnectionStatus {
         Self {
             connections: watch::Sender::new(1),
             credits: requester.credits().into(),
+            is_server_away: AtomicBool::new(false),
+            hard: OnceLock::new(),
             next_xid: first_xid.into(),
         }
     }
@@ -274,6 +282,25 @@ impl CallTable {
         self.failures = 0;
         self.last_failure = None;
         self.was_ever_answered = true;
+        self.status.is_server_away.store(false, Ordering::Relaxed);
+        if let Some(log) = self.status.hard.get() {
+            log.note_answer();
+        }
+    }
+
+    fn is_hard(&self) -> bool {
+        self.status.hard.get().is_some()
+    }
+
+    /// Logs an outage if a hard client's calls have had no reply for long enough.
+    fn log_silence(&self) {
+        if let Some(log) = self.status.hard.get()
+            && !self.unsent.is_empty()
+            && self.silent_since.elapsed() >= self.timeout / 3
+        {
+            self.status.is_server_away.store(true, Ordering::Relaxed);
+            log.note_silence(self.silent_since);
+        }
     }
 
     /// Sends a NULL call to a quiet server. Gives the connection up if the server stays silent, or
@@ -289,13 +316,20 @@ impl CallTable {
             let waited = call.sent_at.elapsed();
             oldest = oldest.max(waited);
             if waited >= retransmit_timeout(self.timeout, call.delays) {
-                call.delays += 1;
+                call.delays = DELAYS_MAX.min(call.delays + 1);
                 is_delayed = true;
             }
         }
         let silence = self.silent_since.elapsed();
         let quiet = silence.min(oldest);
-        if is_delayed || quiet >= self.timeout / 3 || silence >= self.timeout {
+        let is_silent = if self.is_hard() {
+            // Each connection gets longer than the last, or a short timeout would keep a slow link
+            // from ever finishing a call.
+            quiet >= (self.timeout / 3).max(HARD_QUIET_MAX.min(silence / 2))
+        } else {
+            quiet >= self.timeout / 3 || silence >= self.timeout
+        };
+        if is_delayed || is_silent {
             return Err(Error::TimedOut {
                 after: self.timeout,
                 cause: None,
@@ -348,6 +382,9 @@ impl CallTable {
 
     /// Queues the unanswered calls again, and fails those that no new connection would help.
     pub(super) fn requeue(&mut self, error: Error) {
+        if let Some(callbacks) = &self.callbacks {
+            callbacks.connection_lost();
+        }
         self.discount_suspension();
         let is_silence = matches!(error, Error::TimedOut { .. });
         let answered_others = self.failures == 0 && self.was_ever_answered;
@@ -364,7 +401,9 @@ impl CallTable {
         for mut call in calls.into_iter().rev() {
             // A call is not blamed for the breakage as long as older calls are being answered.
             call.breakages += u32::from(answered_others && call.sequence < oldest_answered);
-            if is_refused || call.breakages >= BREAKAGES_MAX {
+            if self.is_hard() {
+                self.unsent.push_front(call);
+            } else if is_refused || call.breakages >= BREAKAGES_MAX {
                 call.request.end(Err(Error::Dropped(error.clone())));
             } else if call.delays >= DELAYS_MAX {
                 let after = slow_call_timeout(self.timeout);
@@ -373,6 +412,7 @@ impl CallTable {
                 self.unsent.push_front(call);
             }
         }
+        self.log_silence();
         if Instant::now() >= self.deadline() && !self.unsent.is_empty() {
             self.time_out();
         }
@@ -382,6 +422,8 @@ impl CallTable {
         debug!("cannot reconnect: {error}");
         self.failures += 1;
         self.last_failure = Some(Arc::new(error));
+        self.status.is_server_away.store(true, Ordering::Relaxed);
+        self.log_silence();
     }
 
     /// Fails every call that is waiting, so that none starts a full wait of its own.
@@ -409,13 +451,18 @@ impl CallTable {
 
     /// How long to wait before connecting: not at all after a connection that worked.
     pub(super) fn pause(&self) -> Duration {
+        let breaks_connections = |call: &Pending| call.breakages >= BREAKAGES_MAX;
         match self.failures {
+            _ if self.unsent.iter().any(breaks_connections) => PAUSE_MAX,
             0 | 1 => Duration::ZERO,
             failures => PAUSE_MAX.min(PAUSE_MIN * 2u32.saturating_pow(failures - 2)),
         }
     }
 
     pub(super) fn deadline(&self) -> Instant {
+        if self.is_hard() {
+            return Instant::now() + TIMEOUT_MAX;
+        }
         self.silent_since + self.timeout
     }
 }
@@ -449,6 +496,8 @@ const TIMEOUT_MIN: Duration = Duration::from_millis(12);
 const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
 /// As long as the Linux client waits before it sends a call again.
 const RETRANSMIT_TIMEOUT_MIN: Duration = Duration::from_secs(60);
+/// The longest that a hard client with a short timeout keeps a silent connection.
+const HARD_QUIET_MAX: Duration = Duration::from_secs(20);
 const DELAYS_MAX: u32 = 4;
 const PAUSE_MIN: Duration = Duration::from_millis(10);
 const PAUSE_MAX: Duration = Duration::from_secs(1);

@@ -7,6 +7,7 @@ mod driver;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod one_shot;
+mod outage;
 mod suspension;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ use flitfs_rdma as rdma;
 use flitfs_runtime::Pool;
 use flitfs_xdr::Encode;
 pub use one_shot::OneShot;
+pub use outage::OutageLog;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use crate::Error;
@@ -180,6 +182,22 @@ impl Client {
             // If the channel is full or closed, the driver is stopping.
             let _ = self.0.commands.try_send(Command::UseTcp(connector));
         }
+    }
+
+    /// Lets no call fail from now on for want of a reply, as on a `hard` mount. The client goes on
+    /// reconnecting and retransmitting for as long as a caller waits, and tells `log` of outages.
+    pub fn make_hard(&self, log: Arc<OutageLog>) {
+        _ = self.0.status.hard.set(log);
+    }
+
+    /// Whether [`Self::make_hard`] has been called.
+    pub fn is_hard(&self) -> bool {
+        self.0.status.hard.get().is_some()
+    }
+
+    /// Whether the server has stayed silent or could not be reached, and has not replied since.
+    pub fn is_server_away(&self) -> bool {
+        self.0.status.is_server_away.load(Ordering::Relaxed)
     }
 
     /// Whether the first connection came from a TCP port below 1024.

@@ -2,12 +2,16 @@ use flitfs_nfs::v4::{Bitmap, Handle, StateOwner, Stateid};
 use flitfs_xdr::Encode;
 
 use super::*;
+use crate::v4::delegations::RECORDS_MAX;
 
 const SESSION: v4::SessionId = [7; 16];
 
-fn recall() -> callback::Recall {
+fn recall(number: u32) -> callback::Recall {
     callback::Recall {
-        stateid: Stateid::INVALID,
+        stateid: Stateid {
+            seqid: 1,
+            other: std::array::from_fn(|at| number.to_be_bytes()[at % 4]),
+        },
         truncate: false,
         file: Handle::new(b"file").unwrap(),
     }
@@ -67,11 +71,11 @@ fn call(to: &Backchannel, minor_version: u32, operations: &[Message]) -> (Option
 #[test]
 fn a_retried_callback_is_answered_and_does_not_run_again() {
     let backchannel = backchannel();
-    for number in [1, 1, 2] {
-        let operations = [sequence(SESSION, 0, number), op(recall())];
+    for (number, recalled) in [(1, 1), (1, 2), (2, 3)] {
+        let operations = [sequence(SESSION, 0, number), op(recall(recalled))];
         assert_eq!(call(&backchannel, 1, &operations), (None, 2));
     }
-    assert_eq!(backchannel.pending.lock().recalls, [recall(); 2]);
+    assert_eq!(backchannel.delegations.all().len(), 2);
 }
 
 #[test]
@@ -80,7 +84,7 @@ fn each_wrong_callback_gets_its_own_error() {
     let bare = |opcode: u32| opcode.to_message();
     for (minor_version, operations, status, count) in [
         (0, vec![first()], Status::MINOR_VERS_MISMATCH, 0),
-        (1, vec![op(recall())], Status::OP_NOT_IN_SESSION, 1),
+        (1, vec![op(recall(1))], Status::OP_NOT_IN_SESSION, 1),
         (1, vec![sequence([0; 16], 0, 1)], Status::BADSESSION, 1),
         (1, vec![sequence(SESSION, 1, 1)], Status::BADSLOT, 1),
         (1, vec![sequence(SESSION, 0, 0)], Status::SEQ_MISORDERED, 1),
@@ -95,7 +99,12 @@ fn each_wrong_callback_gets_its_own_error() {
         ),
         (1, vec![first(), bare(GETATTR)], Status::BADHANDLE, 2),
         (1, vec![first(), bare(15)], Status::OP_ILLEGAL, 2),
-        (2, vec![first(), bare(15), op(recall())], Status::NOTSUPP, 2),
+        (
+            2,
+            vec![first(), bare(15), op(recall(1))],
+            Status::NOTSUPP,
+            2,
+        ),
     ] {
         let answer = call(&backchannel(), minor_version, &operations);
         assert_eq!(answer, (Some(status), count));
@@ -109,12 +118,12 @@ fn recalls_past_the_limit_get_delay() {
         call(
             &backchannel,
             2,
-            &[sequence(SESSION, 0, number), op(recall())],
+            &[sequence(SESSION, 0, number), op(recall(number))],
         )
         .0
     };
-    assert!((1..=RECALLS_MAX as u32).all(|number| send(number).is_none()));
-    assert_eq!(send(RECALLS_MAX as u32 + 1), Some(Status::DELAY));
+    assert!((1..=RECORDS_MAX as u32).all(|number| send(number).is_none()));
+    assert_eq!(send(RECORDS_MAX as u32 + 1), Some(Status::DELAY));
 }
 
 #[tokio::test]
@@ -126,7 +135,7 @@ async fn callbacks_wake_the_renewal_task_and_the_waiters_for_locks() {
         client: 1,
         owner: b"",
     };
-    let file = recall().file;
+    let file = recall(1).file;
     let operations = [
         sequence(SESSION, 0, 1),
         op(callback::RecallAny {
@@ -134,9 +143,10 @@ async fn callbacks_wake_the_renewal_task_and_the_waiters_for_locks() {
             kinds: Bitmap::bit(0),
         }),
         op(callback::NotifyLock { file, owner }),
-        op(recall()),
+        op(recall(1)),
     ];
     assert_eq!(call(&backchannel, 2, &operations), (None, 4));
     may_be_free.await;
-    assert_eq!(backchannel.next_pending_work().await.recalls, [recall()]);
+    let recalled = backchannel.delegations.next_to_return().await;
+    assert_eq!(recalled.grant.stateid, recall(1).stateid);
 }

@@ -6,7 +6,9 @@
 //! An open can have several lock owners. On the wire, the name of each is that of the open owner
 //! followed by its [`LockOwnerId`].
 
+use std::collections::btree_map::Entry;
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -14,9 +16,9 @@ use std::time::Duration;
 use flitfs_nfs::v4::{self, Locker, Stateid, Status};
 use tracing::debug;
 
+use super::STATE_LOST_REPEATEDLY;
 use super::open::{LazyOpen, OpenOwner, OpenRef};
 use super::open_state::{LockOwnerId, LockRequest, LockState, ServerOpen, latest};
-use super::{STATE_LOST_REPEATEDLY, TRIES_MAX};
 use crate::connection::Backoff;
 use crate::model::{Handle, LockConflict};
 use crate::v4::Mount;
@@ -32,32 +34,35 @@ impl Mount {
         id
     }
 
-    /// Returns whether the lock was granted, which it always is in the end if the caller `waits`.
+    /// Returns whether the lock was granted. Without `wait_until`, there is only one attempt.
     pub(crate) async fn lock(
         &self,
         file: OpenRef<'_>,
         owner: LockOwnerId,
         range: Range<u64>,
         kind: LockKind,
-        waits: bool,
+        wait_until: Option<impl Future<Output = ()>>,
     ) -> Result<bool, Cause> {
         let request = LockRequest {
             owner,
             range,
             kind,
-            waits,
+            waits: wait_until.is_some(),
             reclaims: false,
         };
+        let mut wait_until = pin!(wait_until);
         let mut backoff = Backoff::default();
         loop {
             let may_be_free = self.lease.backchannel.lock_may_be_free.notified();
             let open_owner = self.open_owner(file.open).clone();
             let attempt = open_owner.try_lock(*file.handle, request.clone());
-            let is_held = self.connection().run_to_completion(attempt).await?;
-            if is_held || !waits {
+            let is_held = self.lease.change_state(attempt).await?;
+            let Some(stop) = wait_until.as_mut().as_pin_mut().filter(|_| !is_held) else {
                 return Ok(is_held);
-            }
+            };
             tokio::select! {
+                biased;
+                () = stop => return Ok(false),
                 () = may_be_free => {}
                 _ = backoff.pause(Duration::MAX) => {}
             }
@@ -71,7 +76,7 @@ impl Mount {
         range: Range<u64>,
     ) -> Result<(), Cause> {
         let unlock = self.open_owner(file.open).clone().unlock(owner, range);
-        self.connection().run_to_completion(unlock).await
+        self.lease.change_state(unlock).await
     }
 
     pub(crate) async fn test_lock(
@@ -121,9 +126,17 @@ impl LazyOpen {
         let Some(open_owner) = self.owner.get().cloned() else {
             return;
         };
+        if let Entry::Occupied(locks) = open_owner.state().lock_owners.entry(owner)
+            && !locks.get().has_tried
+        {
+            locks.remove();
+            return;
+        }
         let runtime = open_owner.lease.connection.runtime.clone();
         runtime.spawn(async move {
-            let removed = open_owner.retry_through_outage(|| open_owner.remove_lock_owner(owner));
+            let removed = open_owner
+                .lease
+                .retry_through_outage(|| open_owner.remove_lock_owner(owner));
             if let Err(cause) = removed.await {
                 debug!("the server may hold a lock until its file is closed: {cause}");
             }
@@ -135,8 +148,9 @@ impl OpenOwner {
     async fn try_lock(self: Arc<Self>, file: Handle, request: LockRequest) -> Result<bool, Cause> {
         let _guard = self.operation_lock.lock().await;
         // The caller may have dropped both this future and the lock owner while it waited.
-        if !self.state().lock_owners.contains_key(&request.owner) {
-            return Ok(false);
+        match self.state().lock_owners.get_mut(&request.owner) {
+            Some(locks) => locks.has_tried = true,
+            None => return Ok(false),
         }
         self.repeat_unanswered(request.owner).await?;
         self.acquire(file, request).await
@@ -144,6 +158,9 @@ impl OpenOwner {
 
     async fn unlock(self: Arc<Self>, owner: LockOwnerId, range: Range<u64>) -> Result<(), Cause> {
         let _guard = self.operation_lock.lock().await;
+        if !self.state().lock_owners.contains_key(&owner) {
+            return Ok(());
+        }
         self.release(owner, range).await?;
         if !self.state().locks(owner).has_lost_locks {
             return Ok(());
@@ -192,7 +209,7 @@ impl OpenOwner {
             LockKind::Shared => v4::Open::READ,
             LockKind::Exclusive => v4::Open::WRITE,
         };
-        for _ in 0..TRIES_MAX {
+        for () in self.lease.tries() {
             let (open, lock_stateid) = {
                 let mut state = self.state();
                 state.locks(owner).check()?;
@@ -233,7 +250,7 @@ impl OpenOwner {
     /// Releases what `owner` has locked in `range`. The caller holds `operation_lock`.
     pub(super) async fn release(&self, owner: LockOwnerId, range: Range<u64>) -> Result<(), Cause> {
         self.repeat_unanswered(owner).await?;
-        for _ in 0..TRIES_MAX {
+        for () in self.lease.tries() {
             let held = {
                 let mut state = self.state();
                 let locks = state.locks(owner);

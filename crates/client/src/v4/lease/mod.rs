@@ -2,8 +2,9 @@
 //!
 //! `open` and `locks` get state from the server, which `open_state` records. `recovery` replaces
 //! the session, and reclaims that state when the server has lost it. `renewal` keeps the lease
-//! alive.
+//! alive, and `delegation` returns delegations.
 
+pub(super) mod delegation;
 mod locks;
 pub(super) mod open;
 pub(super) mod open_state;
@@ -11,6 +12,8 @@ mod recovery;
 pub(super) mod renewal;
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::iter;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -20,11 +23,13 @@ use flitfs_rpc as rpc;
 use open::OpenOwner;
 use parking_lot::Mutex;
 use recovery::Registration;
+use tokio::sync::Semaphore;
 use tracing::{debug, warn};
 
 use crate::connection::{Backoff, Connection};
-use crate::v4::backchannel::Backchannel;
+use crate::v4::backchannel::{Backchannel, PATH_FLAGS, REVOCATION_FLAGS};
 use crate::v4::compound::{Compound, CompoundReply, PROCEDURE};
+use crate::v4::delegations::boot_time;
 use crate::v4::session::{SequenceOutcome, Session};
 use crate::{Cause, Version};
 
@@ -36,7 +41,9 @@ pub(crate) struct Lease {
     /// The session that calls may use. State has been reclaimed before one is put here.
     pub(in crate::v4) session: Mutex<Option<Arc<Session>>>,
     /// Locked by the task that replaces the session.
-    pub(in crate::v4) registration: tokio::sync::Mutex<Registration>,
+    pub(in crate::v4) registration: Arc<tokio::sync::Mutex<Registration>>,
+    /// Bounds the work of [`Self::change_state`].
+    state_changes: Arc<Semaphore>,
     /// Counts the failed tries at replacing the session.
     pub(in crate::v4) failed_recoveries: AtomicU64,
     pub(in crate::v4) owners: Mutex<HashMap<u64, Weak<OpenOwner>>>,
@@ -63,7 +70,8 @@ impl Lease {
             version,
             backchannel,
             session: Mutex::default(),
-            registration: Registration::new().into(),
+            registration: Arc::new(Registration::new().into()),
+            state_changes: Arc::new(Semaphore::new(STATE_CHANGES_MAX)),
             failed_recoveries: AtomicU64::default(),
             owners: Mutex::default(),
             next_owner: AtomicU64::default(),
@@ -90,6 +98,7 @@ impl Lease {
 
     pub(in crate::v4) fn set_period(&self, period: Duration) {
         *self.period.lock() = period.clamp(PERIOD_MIN, PERIOD_MAX);
+        self.delegations().shorten_trust(self.period());
         self.backchannel.wake_renewal_task();
     }
 
@@ -109,12 +118,56 @@ impl Lease {
     pub(in crate::v4) async fn session(self: &Arc<Self>) -> Result<Arc<Session>, Cause> {
         match self.usable_session() {
             Some(session) => Ok(session),
-            None => {
-                self.connection
-                    .run_to_completion(self.clone().recover())
-                    .await
-            }
+            None => self.recover().await,
         }
+    }
+
+    /// Does `work`, which opens, locks or unlocks, to its end once it has begun. It waits to begin
+    /// while much other such work is under way, so that dropped calls cannot pile up in an outage.
+    pub(in crate::v4) async fn change_state<T: 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> T {
+        let permit = self.state_changes.clone().acquire_owned().await;
+        let work = async move {
+            let _permit = permit;
+            work.await
+        };
+        self.connection.run_to_completion(work).await
+    }
+
+    /// The tries that a call gets while the server rejects its stateids. A hard client counts anew
+    /// after each restart of the server.
+    pub(in crate::v4) fn tries(&self) -> impl Iterator<Item = ()> {
+        let mut count = 0;
+        let mut last_epoch = None;
+        iter::from_fn(move || {
+            if count > 0 && self.connection.rpc.is_hard() {
+                let epoch = self.usable_session().map(|session| session.epoch);
+                if epoch.is_none() || epoch != last_epoch {
+                    count = 0;
+                }
+                last_epoch = epoch;
+            }
+            count += 1;
+            (count <= TRIES_MAX).then_some(())
+        })
+    }
+
+    /// Repeats `release` for as long as it times out. If the client gave up instead, its renewals
+    /// of the lease would keep the state alive for as long as it runs.
+    async fn retry_through_outage<F>(&self, release: impl Fn() -> F) -> Result<(), Cause>
+    where
+        F: Future<Output = Result<(), Cause>>,
+    {
+        let mut backoff = Backoff::default();
+        while let Err(cause) = release().await {
+            if cause.kind() != ErrorKind::TimedOut || self.is_ending.load(Ordering::Relaxed) {
+                return Err(cause);
+            }
+            backoff.pause(Duration::MAX).await;
+        }
+        Ok(())
     }
 
     /// Makes a call, through reconnects, restarts and grace periods.
@@ -137,7 +190,7 @@ impl Lease {
     pub(in crate::v4) async fn pause_after_loss(&self, backoff: &mut Backoff) -> Result<(), Cause> {
         let wait_max = match backoff.pauses {
             ..TRIES_MAX => Duration::MAX,
-            _ => self.connection.timeout,
+            _ => self.connection.retry_timeout(),
         };
         if !backoff.pause(wait_max).await {
             return Err(STATE_LOST_REPEATEDLY);
@@ -156,11 +209,20 @@ impl Lease {
         let mut grace = Backoff::default();
         let mut lost_replies = 0;
         loop {
-            let reply = match self.exchange(session, call).await? {
+            let sent = boot_time();
+            let exchanged = self.exchange(session, call).await;
+            if session.is_broken() {
+                self.backchannel.note_broken(session);
+            }
+            let (reply, flags) = match exchanged? {
                 SequenceOutcome::Answered(reply, flags) => {
                     self.was_renewed.store(true, Ordering::Relaxed);
-                    self.backchannel.note_flags(flags);
-                    reply
+                    self.backchannel.note_flags(flags.unwrap_or(0));
+                    if let Some(flags) = flags {
+                        let is_bad = flags & (PATH_FLAGS | REVOCATION_FLAGS) != 0;
+                        self.delegations().note_renewal(sent, self.period(), is_bad);
+                    }
+                    (reply, flags.unwrap_or(0))
                 }
                 SequenceOutcome::Again { may_have_run } => {
                     call.may_have_run |= may_have_run;
@@ -173,7 +235,7 @@ impl Lease {
                         let size = call.reply_size();
                         watch.note_lost_replies(rpc, &size, lost_replies).await;
                     }
-                    let after = self.connection.timeout;
+                    let after = self.connection.retry_timeout();
                     if !delays.pause(after).await {
                         // The call ran each time, and each time its reply was lost.
                         return Err(Cause::Rpc(rpc::Error::TimedOut { after, cause: None }));
@@ -183,6 +245,7 @@ impl Lease {
             };
             let mut answer = CompoundReply::new(reply, &self.connection, session.epoch)?;
             answer.may_be_second_run = call.may_have_run;
+            answer.reports_revocation = flags & REVOCATION_FLAGS != 0;
             if let Some(credential) = &call.credential {
                 answer.uid = credential.uid();
             }
@@ -224,7 +287,7 @@ impl Lease {
                 0,
             )?;
             let is_delayed = matches!(answer.status, Some(Status::DELAY | Status::BACK_CHAN_BUSY));
-            if !is_delayed || !backoff.pause(connection.timeout).await {
+            if !is_delayed || !backoff.pause(connection.retry_timeout()).await {
                 return Ok(answer);
             }
         }
@@ -314,7 +377,7 @@ impl Lease {
             );
         }
         debug!("the grace period goes on");
-        let wait_max = self.connection.timeout.saturating_add(2 * period);
+        let wait_max = self.connection.retry_timeout().saturating_add(2 * period);
         backoff.pause(wait_max).await
     }
 }
@@ -323,7 +386,9 @@ pub(in crate::v4) const STATE_LOST_REPEATEDLY: Cause =
     Cause::Protocol("it keeps forgetting our session or our opens");
 
 /// How often one call may find that the server has just lost its state.
-pub(super) const TRIES_MAX: usize = 8;
+const TRIES_MAX: usize = 8;
+/// Several times as many as a session has slots.
+const STATE_CHANGES_MAX: usize = 256;
 
 /// Linux's lease time, which is assumed until the server has told its own.
 const DEFAULT_PERIOD: Duration = Duration::from_secs(90);

@@ -8,27 +8,26 @@
 //! the `OpenState` to the new epoch instead. A reply from an older epoch is then not recorded, and
 //! its call is made again.
 //!
-//! The client asks for no delegation. It caches nothing, so it would gain nothing, and a client
-//! that was stopped or killed while it held a delegation would keep every writer waiting.
+//! The client asks for a delegation only if its caller does. It caches nothing itself, and a client
+//! that is stopped or killed while it holds a delegation keeps every writer waiting.
 
-use std::io::ErrorKind;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use flitfs_nfs::v4::{self, Claim, Delegation, Stateid, Status};
+use flitfs_nfs::v4::{self, Claim, Delegation, Stateid};
 use parking_lot::{Mutex, MutexGuard};
 use tracing::debug;
 
+use super::delegation::HeldDelegation;
 use super::open_state::{LockOwnerId, OpenState, ServerOpen, latest};
-use super::{Lease, STATE_LOST_REPEATEDLY, TRIES_MAX};
-use crate::Cause;
-use crate::connection::Backoff;
+use super::{Lease, STATE_LOST_REPEATEDLY};
 use crate::credential::Credential;
 use crate::model::Handle;
 use crate::v4::Mount;
 use crate::v4::compound::{self, Compound, CompoundReply};
+use crate::v4::delegations::{Checkpoint, Grant};
 use crate::v4::session::Session;
+use crate::{Cause, Metadata};
 
 /// The NFSv4 state of an open file. It is empty until a call needs a stateid, and so always over
 /// NFSv3. Dropping it closes the file in the background.
@@ -52,6 +51,29 @@ impl LazyOpen {
         owner.map_or(Ok(()), |owner| owner.state().check_locks())
     }
 
+    /// Like [`Self::check_locks`], after a call that relied on the locks.
+    ///
+    /// A call has one stateid, so the server cannot fail it for the loss of a second owner's locks.
+    /// But it then says in SEQUENCE that it has revoked something.
+    pub(in crate::v4) async fn check_locks_after(
+        &self,
+        answer: &CompoundReply<'_>,
+    ) -> Result<(), Cause> {
+        if answer.reports_revocation {
+            return self.confirm_locks().await;
+        }
+        self.check_locks()
+    }
+
+    /// Like [`Self::check_locks`], but asks the server if any locks are held.
+    pub(crate) async fn confirm_locks(&self) -> Result<(), Cause> {
+        if let Some(owner) = self.owner.get().filter(|it| it.state().has_locks()) {
+            // Boxed, since the call is rare and would enlarge the future of every read and write.
+            Box::pin(owner.test_stateids()).await?;
+        }
+        self.check_locks()
+    }
+
     /// Whether this READ is the first use of the file. It then goes with the anonymous stateid, so
     /// that a short file is read in one call, with no OPEN or CLOSE.
     pub(in crate::v4) fn is_first_read(&self) -> bool {
@@ -68,7 +90,39 @@ impl Drop for LazyOpen {
     }
 }
 
+/// What came with an OPEN.
+pub(crate) struct OpenResult {
+    /// The user's rights and the file's attributes, unless asking for them failed.
+    pub(crate) found: Option<(u32, Metadata)>,
+    pub(crate) delegation: Option<HeldDelegation>,
+}
+
 impl Mount {
+    /// Opens the file for `access`, and asks which of the `rights` the user has. Returns `None`,
+    /// without a call, if no OPEN is needed.
+    pub(crate) async fn open_now(
+        &self,
+        file: OpenRef<'_>,
+        access: u32,
+        rights: u32,
+        wants_delegation: bool,
+    ) -> Result<Option<OpenResult>, Cause> {
+        let mut checkpoint = None;
+        if wants_delegation
+            && access == v4::Open::READ
+            && self.lease.session().await?.has_backchannel
+        {
+            checkpoint = self.lease.delegations().checkpoint();
+        }
+        let owner = self.open_owner(file.open).clone();
+        let held = owner.state().open.map_or(0, |open| open.access);
+        if held & access == access && checkpoint.is_none() {
+            return Ok(None);
+        }
+        let open = owner.open_and_inspect(*file.handle, access, rights, checkpoint);
+        self.lease.change_state(open).await.map(Some)
+    }
+
     /// The owner of `open`. The first use makes it, with this mount's credential.
     pub(in crate::v4) fn open_owner<'o>(&self, open: &'o LazyOpen) -> &'o Arc<OpenOwner> {
         open.owner.get_or_init(|| {
@@ -131,12 +185,12 @@ impl OpenOwner {
         file: &Handle,
         access: u32,
     ) -> Result<Stateid, Cause> {
-        for _ in 0..TRIES_MAX {
+        for () in self.lease.tries() {
             if let Some(stateid) = self.state().io_stateid(access)? {
                 return Ok(stateid);
             }
             let open = self.clone().open_unless_open(*file, access);
-            match self.lease.connection.run_to_completion(open).await {
+            match self.lease.change_state(open).await {
                 Ok(()) | Err(Cause::Denied(_) | Cause::NotPermitted(_)) => {}
                 Err(cause) => return Err(cause),
             }
@@ -161,11 +215,52 @@ impl OpenOwner {
         if let Err(Cause::Denied(_) | Cause::NotPermitted(_)) = opened {
             self.state().denied_access |= access;
         }
-        self.record_open(answer.epoch, file, access, &opened?);
+        let opened = opened?;
+        self.record_open(answer.epoch, file, access, &opened);
+        self.decline_delegation(answer.epoch, file, &opened);
         Ok(())
     }
 
-    /// Records the results of an OPEN, and returns any delegation that came with them.
+    /// Sends OPEN, ACCESS and GETATTR. With a `checkpoint`, it asks for a read delegation.
+    async fn open_and_inspect(
+        self: Arc<Self>,
+        file: Handle,
+        access: u32,
+        rights: u32,
+        checkpoint: Option<Checkpoint>,
+    ) -> Result<OpenResult, Cause> {
+        let _guard = self.operation_lock.lock().await;
+        let mut open = self.open_arguments(access, Claim::Fh);
+        if checkpoint.is_some() {
+            open.access = access | v4::Open::WANT_READ_DELEG;
+        }
+        let call = self.compound_at(file).then_once(&open);
+        let call = call.expecting(OPEN_BYTES_MAX).then_access_getattr(rights);
+        let answer = self.lease.call(call).await?;
+        let mut results = answer.results()?;
+        let opened = results.take::<v4::Open>()?;
+        self.record_open(answer.epoch, file, access, &opened);
+        let delegation = match (opened.delegation, checkpoint) {
+            (
+                Delegation::Read {
+                    stateid,
+                    recall: false,
+                    ..
+                },
+                Some(checkpoint),
+            ) => self
+                .lease
+                .hold(self.grant(answer.epoch, file, stateid), checkpoint),
+            _ => {
+                self.decline_delegation(answer.epoch, file, &opened);
+                None
+            }
+        };
+        let found = results.take_access_metadata().ok();
+        Ok(OpenResult { found, delegation })
+    }
+
+    /// Records the results of an OPEN.
     pub(in crate::v4) fn record_open(
         &self,
         epoch: u64,
@@ -189,13 +284,31 @@ impl OpenOwner {
             stateid,
             access: access | state.open.map_or(0, |open| open.access),
         });
+    }
+
+    /// Returns any delegation that came with an OPEN.
+    pub(in crate::v4) fn decline_delegation(&self, epoch: u64, file: Handle, opened: &v4::OpenOk) {
         if let Delegation::Read { stateid, .. } | Delegation::Write { stateid, .. } =
             opened.delegation
         {
-            let lease = self.lease.clone();
-            let delegreturn = async move { drop(lease.return_delegation(file, stateid).await) };
-            self.lease.connection.runtime.spawn(delegreturn);
+            // If there is no room to record it, it is returned when the server recalls it.
+            self.lease
+                .delegations()
+                .recall(self.grant(epoch, file, stateid));
         }
+    }
+
+    fn grant(&self, epoch: u64, file: Handle, stateid: Stateid) -> Grant {
+        Grant {
+            file,
+            stateid,
+            epoch,
+            credential: Some(self.credential.clone()),
+        }
+    }
+
+    pub(in crate::v4) fn has_stateid(&self, stateid: Stateid) -> bool {
+        self.state().stateids().contains(&stateid)
     }
 
     /// Drops a stateid that the server rejected in `answer`, unless recovery has replaced it since.
@@ -257,7 +370,10 @@ impl OpenOwner {
                 return Ok(None);
             };
             match answer.results()?.take::<v4::Open>() {
-                Ok(opened) => self.record_open(answer.epoch, file, access, &opened),
+                Ok(opened) => {
+                    self.record_open(answer.epoch, file, access, &opened);
+                    self.decline_delegation(answer.epoch, file, &opened);
+                }
                 Err(cause) => {
                     debug!("cannot reclaim an open: {cause}");
                     self.state().lose_open();
@@ -275,30 +391,14 @@ impl OpenOwner {
 
     /// Releases every lock, and closes the file.
     pub(super) async fn close(self: Arc<Self>) {
-        if let Err(cause) = self.retry_through_outage(|| self.try_close()).await {
+        if let Err(cause) = self.lease.retry_through_outage(|| self.try_close()).await {
             debug!("the server may still have a file open for us: {cause}");
         }
     }
 
-    /// Repeats `release` for as long as it times out. If the client gave up instead, its renewals
-    /// of the lease would keep the locks alive for as long as it runs.
-    pub(super) async fn retry_through_outage<F>(&self, release: impl Fn() -> F) -> Result<(), Cause>
-    where
-        F: Future<Output = Result<(), Cause>>,
-    {
-        let mut backoff = Backoff::default();
-        while let Err(cause) = release().await {
-            if cause.kind() != ErrorKind::TimedOut || self.lease.is_ending.load(Ordering::Relaxed) {
-                return Err(cause);
-            }
-            backoff.pause(Duration::MAX).await;
-        }
-        Ok(())
-    }
-
     async fn try_close(&self) -> Result<(), Cause> {
         let _guard = self.operation_lock.lock().await;
-        for _ in 0..TRIES_MAX {
+        for () in self.lease.tries() {
             self.lease.connection.check_alive()?;
             // A server may refuse to close a file that is locked.
             for owner in self.lock_owners() {
@@ -336,22 +436,6 @@ impl Drop for OpenOwner {
 }
 
 impl Lease {
-    /// Returns a delegation that the server granted unasked.
-    pub(super) async fn return_delegation(
-        self: &Arc<Self>,
-        file: Handle,
-        stateid: Stateid,
-    ) -> Result<(), Cause> {
-        let call = Compound::at(file).then_once(&v4::DelegReturn(stateid));
-        match self.call(call).await?.status {
-            None => debug!("returned a delegation"),
-            Some(Status::BAD_STATEID) => {}
-            // The delegation is revoked, or its file is gone.
-            Some(_) => self.free_stateid(stateid).await?,
-        }
-        Ok(())
-    }
-
     /// Lets the server forget a stateid that it has revoked, or that has no locks left.
     pub(super) async fn free_stateid(self: &Arc<Self>, stateid: Stateid) -> Result<(), Cause> {
         let call = Compound::new().then_once(&v4::FreeStateid(stateid));

@@ -51,6 +51,8 @@ pub(super) struct LockState {
     pub(super) has_lost_locks: bool,
     /// A LOCK that got no reply, and that the server may or may not have granted.
     pub(super) unanswered: Option<LockRequest>,
+    /// Whether the owner has ever tried to lock, so that the server may know of it.
+    pub(super) has_tried: bool,
 }
 
 #[derive(Clone)]
@@ -85,16 +87,22 @@ impl OpenState {
 
     /// The stateid for a READ or WRITE, or `None` if the file must be opened first.
     ///
-    /// A lock stateid is preferred, because the server then fails the call if the locks are gone.
+    /// A lock stateid is preferred, because the server then fails the call if the locks are gone
+    /// (RFC 8881 §8.2.5). It is not known for which lock owner a call is made, so any is taken that
+    /// holds a lock.
     pub(super) fn io_stateid(&self, access: u32) -> Result<Option<Stateid>, Cause> {
         self.check_locks()?;
         Ok(match self.open {
             Some(open) if open.access & access != 0 => {
-                let locks = &self.lock_owners[&LockOwnerId::DEFAULT];
-                Some(locks.stateid.unwrap_or(open.stateid))
+                let mut holders = self.lock_owners.values().filter(|it| !it.ranges.is_empty());
+                Some(holders.find_map(|it| it.stateid).unwrap_or(open.stateid))
             }
             _ => (self.denied_access & access != 0).then_some(Stateid::ANONYMOUS),
         })
+    }
+
+    pub(super) fn has_locks(&self) -> bool {
+        self.lock_owners.values().any(|it| !it.ranges.is_empty())
     }
 
     /// Every stateid, with those of the locks first.

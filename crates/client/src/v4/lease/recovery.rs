@@ -53,15 +53,20 @@ impl Registration {
 
 impl Lease {
     /// Replaces the session, unless another caller has done so meanwhile.
-    pub(in crate::v4) async fn recover(self: Arc<Self>) -> Result<Arc<Session>, Cause> {
+    pub(in crate::v4) async fn recover(self: &Arc<Self>) -> Result<Arc<Session>, Cause> {
         let failures = self.failed_recoveries.load(Ordering::Relaxed);
-        let mut registration = self.registration.lock().await;
+        // A caller that is dropped while it waits here leaves nothing behind.
+        let mut registration = self.registration.clone().lock_owned().await;
         self.check_not_ended()?;
         if self.failed_recoveries.load(Ordering::Relaxed) != failures {
             self.connection.check_alive()?;
         }
-        let session = self.ensure_session(&mut registration).await;
-        session.inspect_err(|_| _ = self.failed_recoveries.fetch_add(1, Ordering::Relaxed))
+        let lease = self.clone();
+        let recovery = async move {
+            let session = lease.ensure_session(&mut registration).await;
+            session.inspect_err(|_| _ = lease.failed_recoveries.fetch_add(1, Ordering::Relaxed))
+        };
+        self.connection.run_to_completion(recovery).await
     }
 
     /// Has the server forget us, so that it need not wait for us after a restart.
@@ -110,6 +115,7 @@ impl Lease {
     ) -> Result<Option<Status>, Cause> {
         if let Some(session) = self.session.lock().take() {
             session.mark_broken();
+            self.delegations().give_up_all();
         }
         let Some(session) = registration.session else {
             return Ok(None);

@@ -1,5 +1,5 @@
 //! The task that renews a lease while no call does. It also binds the backchannel to each new
-//! connection, does what callbacks ask for, and in the end closes every file and destroys the
+//! connection, returns delegations, and in the end closes every file and destroys the
 //! client ID.
 
 use std::ops::Deref;
@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use flitfs_nfs::v4::{self, SequenceOk, Status};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::debug;
 
 use super::Lease;
 use crate::connection::Connection;
 use crate::task::{Tasks, within};
-use crate::v4::backchannel::{Backchannel, PATH_FLAGS, PendingWork, REVOCATION_FLAGS};
+use crate::v4::backchannel::{Backchannel, PATH_FLAGS, REVOCATION_FLAGS};
 use crate::v4::compound::Compound;
 use crate::{Cause, Version};
 
@@ -77,6 +77,7 @@ impl RenewedLease {
             tokio::select! {
                 _ = stopped.recv() => {}
                 () = maintain(&maintained) => {}
+                never = maintained.return_queued_delegations() => match never {},
             }
             end(&maintained).await;
         });
@@ -110,15 +111,15 @@ async fn maintain(lease: &Arc<Lease>) {
                 Ok(()) => bind(lease, false).await,
                 Err(_) => return,
             },
-            mut pending = lease.backchannel.next_pending_work() => {
+            mut flags = lease.backchannel.next_pending_flags() => {
                 // A status flag stays set until its cause is gone, which the client may be unable
                 // to bring about. So flags are acted on only once in each interval.
                 if Instant::now() < next_flags {
-                    pending.flags = 0;
-                } else if pending.flags != 0 {
+                    flags = 0;
+                } else if flags != 0 {
                     next_flags = Instant::now() + FLAGS_INTERVAL;
                 }
-                do_pending_work(lease, pending).await
+                act_on_flags(lease, flags).await
             }
         };
         if let Err(cause) = done {
@@ -153,21 +154,18 @@ async fn bind(lease: &Arc<Lease>, is_demanded: bool) -> Result<(), Cause> {
     answer.check()
 }
 
-async fn do_pending_work(lease: &Arc<Lease>, pending: PendingWork) -> Result<(), Cause> {
-    for recall in pending.recalls {
-        lease.return_delegation(recall.file, recall.stateid).await?;
-    }
-    if pending.flags & REVOCATION_FLAGS != 0 {
+async fn act_on_flags(lease: &Arc<Lease>, flags: u32) -> Result<(), Cause> {
+    if flags & REVOCATION_FLAGS != 0 {
         for owner in lease.owners() {
             owner.test_stateids().await?;
         }
     }
-    if pending.flags & SequenceOk::BACKCHANNEL_FAULT != 0 {
+    if flags & SequenceOk::BACKCHANNEL_FAULT != 0 {
         // The backchannel's slot is out of step, which only a new session mends (RFC 8881
         // §18.46.3).
         lease.session().await?.mark_broken();
         lease.session().await?;
-    } else if pending.flags & PATH_FLAGS != 0 {
+    } else if flags & PATH_FLAGS != 0 {
         bind(lease, true).await?;
     }
     Ok(())
@@ -175,7 +173,13 @@ async fn do_pending_work(lease: &Arc<Lease>, pending: PendingWork) -> Result<(),
 
 async fn end(lease: &Arc<Lease>) {
     lease.is_ending.store(true, Ordering::Relaxed);
-    if let Err(cause) = release_all(lease).await {
+    lease.delegations().give_up_all();
+    let released = tokio::select! {
+        biased;
+        released = release_all(lease) => released,
+        cause = outage_of_hard_client(&lease.connection) => Err(cause),
+    };
+    if let Err(cause) = released {
         debug!("the server may remember us until our lease runs out: {cause}");
     }
     lease.has_ended.store(true, Ordering::Relaxed);
@@ -188,6 +192,9 @@ async fn release_all(lease: &Arc<Lease>) -> Result<(), Cause> {
     lease.connection.check_alive()?;
     let wait_max = END_STEP_TIMEOUT.min(lease.connection.timeout);
     let mut closes = Tasks::new();
+    for delegation in lease.delegations().all() {
+        closes.spawn(lease.clone().return_through_outage(delegation));
+    }
     for owner in lease.owners() {
         closes.spawn(owner.close());
     }
@@ -196,6 +203,22 @@ async fn release_all(lease: &Arc<Lease>) -> Result<(), Cause> {
     within(wait_max, lease.deregister()).await
 }
 
+/// Returns if the client is hard and its server is away. No call of such a client times out, so
+/// nothing else would show that there is no point in cleaning up.
+async fn outage_of_hard_client(connection: &Connection) -> Cause {
+    if !connection.rpc.is_hard() {
+        return std::future::pending().await;
+    }
+    loop {
+        sleep(RECONNECT_WAIT).await;
+        if connection.rpc.is_server_away() {
+            return Cause::Rpc(flitfs_rpc::Error::Disconnected);
+        }
+    }
+}
+
+/// Longer than the pause between two attempts to connect, in case the server has just come back.
+const RECONNECT_WAIT: Duration = Duration::from_millis(1500);
 /// However long the lease, a restart is noticed this soon, so that the server's grace period need
 /// not wait long for this client.
 const CHECK_INTERVAL_MAX: Duration = Duration::from_secs(3);
