@@ -75,7 +75,7 @@ lab_tests! {
     fn showmount_and_rpcinfo_print_what_they_do_with_nfsd() {
         let printed = Case {
             exports: "/srv/shown *(rw,no_subtree_check)",
-            prepare: "mkdir -p /srv/shown/dir",
+            prepare: "mkdir -p /srv/shown/dir; ln -s dir /srv/shown/link",
             steps: &[Client(script!("showmount"))],
             ..Case::default()
         }

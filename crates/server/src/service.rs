@@ -181,7 +181,9 @@ impl NfsService {
     ) -> Arc<Admission> {
         let demand = self.demand(connection, protocol, call.procedure, call.arguments.clone());
         let peer_access = &connection.peer_access;
-        let tag = demand.account.map(|account| Account::from(account).export);
+        // The path of a mount can lead through several exports, so MOUNT waits for all of them.
+        let account = demand.account.filter(|_| protocol != Protocol::Mount);
+        let tag = account.map(|account| Account::from(account).export);
         let admitting = async {
             let admission = self.access_control.evaluate(peer_access).await;
             // An NFS call that names no export, such as a lease renewal, waits for none.
@@ -355,8 +357,12 @@ impl Service for NfsService {
             (Protocol::V3, _) => v3::demand(procedure, arguments, &account_of),
             (Protocol::Nlm, _) => nlm::demand(procedure, arguments, &account_of),
             (Protocol::V4, _) => v4::demand(arguments, &account_of),
-            (Protocol::Mount, _) if crate::mount::is_listing(procedure) => Demand::UNKNOWN,
-            (Protocol::Mount, _) => Demand::SMALL,
+            (Protocol::Mount, _) => crate::mount::demand(procedure, arguments, |path| {
+                self.access_control
+                    .with_table(&connection.peer_access, |table| {
+                        Account::of_path(path, table).map(u64::from)
+                    })
+            }),
         }
     }
 

@@ -1,17 +1,21 @@
 //! Starting, reloading and stopping while a file system does not answer.
 
 use std::fs;
-use std::net::TcpStream;
+use std::net::{TcpStream, UdpSocket};
+use std::os::unix::ffi::OsStrExt;
 
 use flitfs_client::{LockKind, Version};
+use flitfs_nfs::mount::Mount;
 use flitfs_nfs::v3::Status;
-use flitfs_rpc::Transport;
-use flitfs_test_support::{Checked, until};
+use flitfs_rpc::{CallHeader, Credential, Transport};
+use flitfs_test_support::{Checked, TIMEOUT, until};
+use flitfs_xdr::Encode;
 use rustix::process::Signal;
 
 use super::disk::{Disk, Stall};
 use super::fixture::{CONTENTS, Fixture, TRANSPORTS};
 use super::load::Load;
+use crate::raw_rpc::procedure;
 
 tests_with_disks! {
     async fn a_server_starts_without_a_hung_export_and_its_clients_wait_for_it() {
@@ -55,6 +59,27 @@ tests_with_disks! {
         }
         let stalled = format!("stalled:  {:?}", fixture.path("stalled"));
         until(async || fixture.home.status().succeeds().contains(&stalled)).await;
+    }
+
+    async fn mounts_of_a_hung_export_over_udp_hold_up_no_others() {
+        let fixture = Fixture::new(Stall::Hung);
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        socket.connect(("127.0.0.1", fixture.home.port("tcp_port"))).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        let send_mount = |xid, name| {
+            let (procedure, credential) = (procedure::<Mount>(), Credential::None);
+            let mut call = CallHeader { xid, procedure, credential }.to_message();
+            call.put(&Mount { path: fixture.path(name).as_os_str().as_bytes() });
+            socket.send(call.reduced()).unwrap();
+        };
+        fixture.disk.stall();
+        for xid in 0..100 {
+            send_mount(1000 + xid, "stalled/dir");
+            send_mount(xid, "healthy");
+            let mut reply = [0; 200];
+            socket.recv(&mut reply).unwrap();
+            assert_eq!((&reply[..4], &reply[24..28]), (&xid.to_be_bytes()[..], &[0; 4][..]));
+        }
     }
 
     async fn a_hung_export_can_be_withdrawn_and_new_mounts_are_followed_meanwhile() {

@@ -1,6 +1,10 @@
 //! Groups calls into accounts. The calls of one account share memory, credits and slots, and are
 //! told to retry together when their volume stalls.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
 use super::ExportTable;
 use super::handle::{self, ExportTag};
 
@@ -25,6 +29,25 @@ impl Account {
             .filter(|&bucket| bucket != 0 && table.signer(export).verify(handle).is_ok())
             .unwrap_or(0);
         Self { export, bucket }
+    }
+
+    /// The account of the top volume of the innermost export that `path` begins with.
+    pub(crate) fn of_path(path: &[u8], table: &ExportTable) -> Option<Self> {
+        let mut prefix = PathBuf::from("/");
+        let below_root = Path::new(OsStr::from_bytes(path)).iter().map_while(|name| {
+            prefix.push(name);
+            table.tree.find(&prefix)
+        });
+        let nodes = table
+            .tree
+            .find(Path::new("/"))
+            .into_iter()
+            .chain(below_root);
+        let position = nodes.filter_map(|node| node.export).last()?;
+        Some(Self {
+            export: table.exports[position].tag(),
+            bucket: 0,
+        })
     }
 
     /// Whether the volume has stopped finishing calls.

@@ -14,8 +14,8 @@ use flitfs_rpc::Credential;
 use super::{Entry, FileId, Object, Port, RequestContext};
 
 impl RequestContext<'_> {
-    /// The directory at `path`, for MOUNT.
-    pub(crate) async fn mount(&self, path: &[u8]) -> Result<FileId> {
+    /// The directory at `path`, for MOUNT, and its path without symlinks and `..`.
+    pub(crate) async fn mount(&self, path: &[u8]) -> Result<(FileId, PathBuf)> {
         let names = Vec::from_iter(names_of(path));
         let mut prefix = PathBuf::from("/");
         let mut innermost = None;
@@ -44,7 +44,7 @@ impl RequestContext<'_> {
         if !dir.is_real() {
             return Err(Error::AccessDenied);
         }
-        Ok(dir.id)
+        Ok((dir.id, walk.path))
     }
 
     /// The position of the client's export at `path`.

@@ -81,6 +81,49 @@ fn mounts_are_listed_until_they_are_unmounted() {
 }
 
 #[test]
+fn a_mount_is_listed_once_and_by_the_directory_that_its_path_leads_to() {
+    let (_server, root) = start(builder());
+    let top = root.root();
+    root.mkdir(top, "a", 0o755).unwrap();
+    root.symlink(top, "link", b"a").unwrap();
+    let mut deep = top;
+    let long_name = "n".repeat(250);
+    for _ in 0..5 {
+        deep = root.mkdir(deep, &long_name, 0o755).unwrap();
+    }
+    let too_long = [&*long_name; 5].join("/");
+    root.symlink(top, "deep", too_long.as_bytes()).unwrap();
+    root.request(mount::UnmountAll);
+    for path in ["/link", "//a/../a/", "/deep"] {
+        root.mount(path).unwrap();
+    }
+    for path in [&b"/link/"[..], b"/a/../a"] {
+        let List(mounts) = root.request(mount::Dump);
+        assert_eq!(Vec::from_iter(mounts.iter().map(|it| it.path)), [b"/a"]);
+        root.request(mount::Unmount { path });
+    }
+    assert_eq!(root.request(mount::Dump).0, []);
+}
+
+#[test]
+fn the_list_of_mounts_is_bounded_by_its_size_and_not_by_their_number() {
+    let (_server, root) = start(builder());
+    let top = root.root();
+    let mount_many = |count, name_bytes| {
+        root.request(mount::UnmountAll);
+        for number in 0..count {
+            let name = format!("{number:0name_bytes$}");
+            root.mkdir(top, &name, 0o755).unwrap();
+            root.mount(&format!("{:/>1$}", name, 4 * name_bytes))
+                .unwrap();
+        }
+        root.request(mount::Dump).0.len()
+    };
+    assert_eq!(mount_many(900, 250), (1 << 20) / (1000 + 251 + 64));
+    assert_eq!(mount_many(1000, 4), 1000);
+}
+
+#[test]
 fn what_is_not_served_gets_the_refusal_that_lets_linux_go_on() {
     let (_server, root) = start(builder());
     let call = |program, version, number| {
