@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use flitfs_rpc::client::{Client, Config};
 use flitfs_rpc::server::{Call, Demand, Limits, Peer, Program, Server, Service};
-use flitfs_rpc::{Procedure, Refusal, Transport};
+use flitfs_rpc::{Procedure, Refusal, ReplyHeader, Transport};
 use flitfs_xdr::{Decoder, Message};
 use tokio::net::UnixListener;
 use tokio::sync::RwLock;
@@ -111,6 +111,24 @@ fn a_known_host_gets_a_long_datagram_from_the_address_that_it_called() {
         let received = peer.recv_from(&mut [0; 5000]).unwrap();
         assert_eq!(received, (4028, ([127, 0, 0, 2], port).into()));
     }
+}
+
+#[test]
+fn a_reply_that_is_too_long_for_a_datagram_becomes_an_error() {
+    let server = Server::new().unwrap();
+    let service = Arc::new(PublicService {
+        knows_everybody: true,
+        ..PublicService::default()
+    });
+    let peer = udp_peer(&server, service);
+    let mut reply = vec![0; 1 << 16];
+    peer.send(call(1, 8772).reduced()).unwrap();
+    assert_eq!(peer.recv(&mut reply).unwrap(), 8800);
+    peer.send(call(2, 8773).reduced()).unwrap();
+    let len = peer.recv(&mut reply).unwrap();
+    let reply = reply[..len].to_vec().into();
+    let header: ReplyHeader = Decoder::new(&reply).decode().unwrap();
+    assert_eq!((header.xid, header.status), (2, Err(Refusal::SystemError)));
 }
 
 #[test]

@@ -148,6 +148,8 @@ fn answer(
     Ok(match (procedure.version, procedure.number) {
         (_, NULL) => Message::new(),
         (_, SET | UNSET) => false.to_message(),
+        // These are broadcast, and only a host that forwards them may reply (RFC 1833 §2.2.1).
+        (_, CALLIT) => return Err(Refusal::Dropped),
         (2, GetPort::NUMBER) => {
             let query: GetPort = arguments.decode()?;
             let known = PROTOCOLS
@@ -199,6 +201,8 @@ const NULL: u32 = 0;
 const SET: u32 = rpcbind::Set::NUMBER;
 const UNSET: u32 = rpcbind::Unset::NUMBER;
 const GETADDR: u32 = rpcbind::GetAddr::<3>::NUMBER;
+/// Version 4 calls it BCAST.
+const CALLIT: u32 = 5;
 /// Like GETADDR, but for that very version.
 const GETVERSADDR: u32 = 9;
 
@@ -326,6 +330,11 @@ mod tests {
             }
             .to_message()
         };
+        let broadcast = Procedure {
+            number: CALLIT,
+            ..procedure(&query)
+        };
+        socket.send_to(header(1, broadcast).reduced(), udp).unwrap();
         socket
             .send_to(header(2, procedure(&query)).put(&query).reduced(), udp)
             .unwrap();

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use flitfs_rdma::Origin;
 use flitfs_runtime::Pool;
+use flitfs_xdr::Encode;
 use futures_util::future::poll_immediate;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use parking_lot::Mutex;
@@ -26,7 +27,7 @@ pub(super) use self::socket::Socket;
 use super::backchannel::Backchannel;
 use super::dispatch::Dispatcher;
 use super::service::{Peer, Service};
-use crate::Transport;
+use crate::{Refusal, ReplyHeader, Transport};
 
 pub(super) async fn serve(service: Arc<impl Service>, socket: Socket) {
     let port = Port {
@@ -94,7 +95,12 @@ impl<S: Service> Port<S> {
         let account = account.filter(|&account| self.service.has_account(account));
         let running = dispatcher.run(&call, false, false);
         let reply = self.in_stage(id, Stage::Account(account), running).await?;
-        let reply = reply.ok().filter(|reply| !reply.is_empty())?;
+        let mut reply = reply.ok().filter(|reply| !reply.is_empty())?;
+        if reply.len() > REPLY_BYTES_MAX {
+            let xid = u32::from_be_bytes(id.1);
+            let status = Err(Refusal::SystemError);
+            reply = ReplyHeader { xid, status }.to_message();
+        }
         // With a longer reply, a forged source address would make the port an amplifier.
         if reply.len() > call.len() {
             let asking = self.service.is_known_host(&dispatcher.session);
@@ -136,6 +142,9 @@ impl<S: Service> Port<S> {
 
 /// The longest call: enough for the programs that use UDP, none of which carries a file's data.
 const CALL_BYTES_MAX: usize = 8 * 1024;
+/// The longest reply, which is the most that libtirpc's clients receive. It also bounds how much an
+/// export to all hosts can amplify forged calls.
+const REPLY_BYTES_MAX: usize = 8800;
 /// How many calls of one listener may be suspended. Further datagrams wait in the socket.
 const CALLS_MAX: usize = 512;
 /// How many of those may be in one stage. Further datagrams for that stage are dropped.
