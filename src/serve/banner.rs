@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use flitfs_server::{Announcement, Exports, IpNet, Lid, OpaConfig, Provider, Server, Squash, User};
+use flitfs_server::{
+    Announcement, Exports, IpNet, Lid, LockService, OpaConfig, Provider, Server, Squash, User,
+};
 
 use super::advice;
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
@@ -207,10 +209,14 @@ impl Banner<'_> {
 
     /// Why NFSv3 clients cannot find the lock service, for which they always ask rpcbind.
     fn why_no_locks(&self) -> Option<&'static str> {
-        match self.announcement.map(Announcement::other_lock_port) {
-            None => Some("clients find the lock service only through rpcbind (see --rpcbind)"),
-            Some(Some(_)) => Some("rpcbind sends clients to another lock service (see above)"),
-            Some(None) => None,
+        match self.announcement.map(Announcement::lock_service) {
+            None | Some(LockService::NoRpcbind) => {
+                Some("clients find the lock service only through rpcbind (see --rpcbind)")
+            }
+            Some(LockService::Taken(_)) => {
+                Some("rpcbind sends clients to another lock service (see above)")
+            }
+            Some(LockService::Announced) => None,
         }
     }
 

@@ -8,16 +8,14 @@
 //! the connection.
 
 use std::fmt::{self, Display, Formatter};
-use std::os::linux::net::SocketAddrExt;
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::SocketAddr;
 use std::path::Path;
 use std::{fs, io};
 
 /// The name of a server's socket.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct SocketName {
-    pub(super) uid: u32,
     /// The [identity](directory_id) of the server's state directory, or `-` if it has none.
     pub(super) state_dir: String,
     /// Keeps another user from taking the name first.
@@ -27,9 +25,9 @@ pub(crate) struct SocketName {
 impl SocketName {
     /// A new name for a server in this process.
     pub(crate) fn new(state_dir: Option<&Path>) -> io::Result<Self> {
+        let metadata = state_dir.map(Path::metadata).transpose()?;
         Ok(Self {
-            uid: rustix::process::geteuid().as_raw(),
-            state_dir: state_dir.map_or(Ok("-".to_owned()), directory_id)?,
+            state_dir: metadata.as_ref().map_or("-".to_owned(), directory_id),
             nonce: fastrand::u64(..),
         })
     }
@@ -48,22 +46,17 @@ impl SocketName {
         Ok(names)
     }
 
-    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
-        let Self {
-            uid,
-            state_dir,
-            nonce,
-        } = self;
-        SocketAddr::from_abstract_name(format!("{PREFIX}/{uid}/{state_dir}/{nonce}"))
+    /// The name as tokio takes it, which is a path that begins with a zero byte.
+    pub(crate) fn path(&self) -> String {
+        format!("\0{PREFIX}/{}/{}", self.state_dir, self.nonce)
     }
 
     fn parse(path: &str) -> Option<Self> {
         let parts = Vec::from_iter(path.strip_prefix('@')?.split('/'));
-        let [PREFIX, uid, state_dir, nonce] = parts[..] else {
+        let [PREFIX, state_dir, nonce] = parts[..] else {
             return None;
         };
         Some(Self {
-            uid: uid.parse().ok()?,
             state_dir: state_dir.to_owned(),
             nonce: nonce.parse().ok()?,
         })
@@ -71,9 +64,8 @@ impl SocketName {
 }
 
 /// Tells a directory from all others, by whichever path it is reached.
-pub(super) fn directory_id(path: &Path) -> io::Result<String> {
-    let metadata = path.metadata()?;
-    Ok(format!("{}:{}", metadata.dev(), metadata.ino()))
+pub(super) fn directory_id(metadata: &Metadata) -> String {
+    format!("{}:{}", metadata.dev(), metadata.ino())
 }
 
 pub(crate) enum Request<'a> {

@@ -1,12 +1,13 @@
 //! `flitfs status`.
 
 use std::ffi::OsStr;
-use std::fs;
+use std::fs::Permissions;
 use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::{fs, thread};
 
 use flitfs_client::LockKind::{Exclusive, Shared};
 use flitfs_client::{Cause, Client, Options, Transport, Url, Version};
@@ -28,6 +29,41 @@ async fn connect(home: &Home, version: Version, transport: Transport) -> Client 
     options.rdma_port = home.port("rdma_port");
     let url = Url::parse(format!("nfs://127.0.0.1:{}/", home.port("tcp_port"))).unwrap();
     Client::connect(&url, &options).await.unwrap()
+}
+
+/// The start of the name of the socket of a server in `home`.
+fn socket_prefix(home: &Home) -> String {
+    let state = home.path("state").metadata().unwrap();
+    format!("flitfs-status/{}:{}/", state.dev(), state.ino())
+}
+
+/// A socket that has the name of a server in `home`.
+fn bind_like_a_server(home: &Home, nonce: u64) -> UnixListener {
+    let name = format!("{}{nonce}", socket_prefix(home));
+    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap()
+}
+
+/// Gives one answer to every request. It must end before its home does, because another test's
+/// state directory may then get the same inode.
+struct FakeServer(UnixListener);
+
+impl FakeServer {
+    fn start(listener: UnixListener, answer: &'static str) -> Self {
+        let accepting = listener.try_clone().unwrap();
+        thread::spawn(move || {
+            for mut stream in accepting.incoming().map_while(Result::ok) {
+                _ = stream.read_to_end(&mut Vec::new());
+                _ = stream.write_all(answer.as_bytes());
+            }
+        });
+        Self(listener)
+    }
+}
+
+impl Drop for FakeServer {
+    fn drop(&mut self) {
+        rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both).unwrap();
+    }
 }
 
 #[tokio::test]
@@ -129,6 +165,7 @@ async fn exports_that_are_left_out_are_shown_with_the_cause_until_they_are_serve
         "path": present, "clients": ["127.0.0.1(rw,sync,secure,root_squash)"], "stalled": false,
     }]);
     assert_eq!(status["exports"], served);
+    assert_eq!(status["exports_file"], json!(home.path("exports")));
     assert_eq!(status["left_out"][0]["path"], json!(absent));
     let cause = status["left_out"][0]["causes"][0].as_str().unwrap();
     assert!(cause.starts_with("exports:2: cannot export"), "{cause}");
@@ -172,7 +209,9 @@ fn a_server_is_found_without_naming_its_state_directory() {
 fn only_root_and_the_serving_user_are_answered() {
     let home = Home::new();
     let _server = home.serve_confined();
-    assert!(home.status().succeeds().contains("No clients"));
+    let status = home.status().succeeds();
+    assert!(status.starts_with("A server of user 65534 says:\nProcess "));
+    assert_eq!(home.status_json()["uid"], 65534);
     let as_user = |uid: u32| {
         let mut command = wrapped(&["setpriv", &format!("--reuid={uid}")], flitfs_path!());
         command.args(home.status().get_args()).output().unwrap()
@@ -185,8 +224,7 @@ fn only_root_and_the_serving_user_are_answered() {
     );
 
     // The server does not rely on the command's check.
-    let state = home.path("state").metadata().unwrap();
-    let prefix = format!("flitfs-status/65534/{}:{}/", state.dev(), state.ino());
+    let prefix = socket_prefix(&home);
     let table = fs::read_to_string("/proc/net/unix").unwrap();
     let name = table.split(['@', '\n']).find(|it| it.starts_with(&prefix));
     let address = SocketAddr::from_abstract_name(name.unwrap()).unwrap();
@@ -198,7 +236,64 @@ fn only_root_and_the_serving_user_are_answered() {
             _ = stream.shutdown(std::net::Shutdown::Write);
             stream.read(&mut [0; 8]).unwrap_or(0)
         };
-        std::thread::scope(|scope| scope.spawn(ask).join().unwrap())
+        thread::scope(|scope| scope.spawn(ask).join().unwrap())
     };
     assert_eq!([65534, 1000].map(answer_bytes), [8, 0]);
+}
+
+#[test]
+fn a_server_that_answers_nonsense_does_not_hide_the_others() {
+    let home = Home::new();
+    let server = serve(&home);
+    let _fake = FakeServer::start(bind_like_a_server(&home, 1), "\x1b[2J\n");
+    assert!(home.status().succeeds().contains("\\u001b[2J\n"));
+    let output = home.status().arg("--json").output().unwrap();
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert!(!output.status.success() && error.contains("makes no sense"));
+    let status: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(status["servers"][0]["pid"], server.pid().as_raw_pid());
+}
+
+#[tokio::test]
+async fn a_socket_that_takes_no_more_connections_is_reported_and_not_waited_for() {
+    let home = Home::new();
+    fs::create_dir(home.path("state")).unwrap();
+    let listener = bind_like_a_server(&home, 1);
+    rustix::net::listen(&listener, 0).unwrap();
+    // This fills the queue, unless another test's command has done so already.
+    let name = format!("\0{}1", socket_prefix(&home));
+    let _queued = tokio::net::UnixStream::connect(name).await;
+    let error = home.status().fails();
+    assert!(error.contains("cannot connect to a server"), "{error}");
+}
+
+#[tokio::test]
+async fn json_escapes_the_control_characters_that_it_could_leave_as_they_are() {
+    let home = Home::new();
+    let _server = serve(&home);
+    let client = connect(&home, Version::V4_2, Transport::Tcp).await;
+    let _file = client.create_new("/\u{9b}\x7f", 0o644).await.unwrap();
+    let json = home.status().arg("--json").succeeds();
+    assert!(json.contains(r#""path": "/\u009b\u007f""#), "{json}");
+}
+
+#[test]
+#[ignore = "needs root, to become a second user"]
+fn another_users_socket_cannot_pass_for_the_server_of_a_state_directory() {
+    let home = Home::new();
+    let server = serve(&home);
+    let bind = || {
+        rustix::thread::set_thread_uid(Uid::from_raw(1000)).unwrap();
+        bind_like_a_server(&home, 1)
+    };
+    fs::set_permissions(home.root(), Permissions::from_mode(0o755)).unwrap();
+    let _fake = FakeServer::start(
+        thread::scope(|scope| scope.spawn(bind).join().unwrap()),
+        "1",
+    );
+    assert_eq!(home.status_json()["pid"], server.pid().as_raw_pid());
+    let error = home.status().args(["--evict", "127.0.0.1"]).fails();
+    assert!(error.contains("no client that can hold"), "{error}");
+    server.stop();
+    assert_eq!(home.status().succeeds(), "A server of user 1000 says:\n1");
 }

@@ -60,7 +60,7 @@ pub use flitfs_rpc::server::HealthCheck;
 pub use ipnet::IpNet;
 pub use listen::Ports;
 pub use policy::{Advice, Clients, Options, Squash, User};
-pub use rpcbind::{AnnounceError, Announcement};
+pub use rpcbind::{AnnounceError, Announcement, LockService};
 pub use server::Server;
 pub use stalls::Stalls;
 pub use status::{Admin, ClientStatus, ExportStatus, Held, HeldKind, LeftOut, Status};

@@ -3,11 +3,11 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use flitfs_server::{ClientStatus, HeldKind};
+use flitfs_server::{ClientStatus, HeldKind, LockService};
 use serde_json::{Value, json};
 
 use super::text::{access_name, lock_name};
-use super::{LockService, Report};
+use super::{Report, absolute};
 use crate::serve::served::Source;
 
 impl Report<'_> {
@@ -15,7 +15,7 @@ impl Report<'_> {
         let status = &self.status;
         let (directory, exports_file) = match &self.served.source {
             Source::Directory { dir, .. } => (Some(dir), None),
-            Source::Exports { file, .. } => (None, Some(file)),
+            Source::Exports { file, .. } => (None, Some(absolute(file))),
         };
         let exports = status.exports.iter().map(|export| {
             json!({
@@ -34,9 +34,9 @@ impl Report<'_> {
             "exports_file": exports_file.map(name),
             "state_dir": self.served.state_dir.as_ref().map(name),
             "lock_service": match self.lock_service {
-                LockService::Announced => "served",
-                LockService::Unannounced => "no-rpcbind",
-                LockService::Taken(_) => "taken",
+                Some(LockService::Announced) => "served",
+                Some(LockService::NoRpcbind) | None => "no-rpcbind",
+                Some(LockService::Taken(_)) => "taken",
             },
             "grace": status.is_in_grace,
             "exports": Value::from_iter(exports),

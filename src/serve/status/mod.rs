@@ -5,11 +5,10 @@ mod text;
 
 use std::convert::Infallible;
 use std::io;
-use std::os::unix::net;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use flitfs_server::{Admin, Announcement, Status};
+use flitfs_server::{Admin, Announcement, LockService, Status};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
@@ -19,11 +18,7 @@ use crate::status::socket::{Request, SocketName};
 
 /// Binds the socket, on the current runtime. A server whose socket cannot be bound still serves.
 pub(super) fn bind(state_dir: Option<&Path>) -> Option<UnixListener> {
-    let bind = || {
-        let listener = net::UnixListener::bind_addr(&SocketName::new(state_dir)?.address()?)?;
-        listener.set_nonblocking(true)?;
-        UnixListener::from_std(listener)
-    };
+    let bind = || UnixListener::bind(SocketName::new(state_dir)?.path());
     let warn =
         |error: &io::Error| tracing::warn!("flitfs status will not find this server: {error}");
     bind().inspect_err(warn).ok()
@@ -39,17 +34,9 @@ pub(super) struct Responder<'a> {
 /// A server's state at one moment.
 struct Report<'a> {
     served: &'a Served,
-    lock_service: LockService,
+    /// `None` if the server does not use rpcbind.
+    lock_service: Option<LockService>,
     status: Status,
-}
-
-/// Whether NFSv3 clients can find the lock service.
-#[derive(Clone, Copy)]
-enum LockService {
-    Announced,
-    Unannounced,
-    /// rpcbind names this port of another lock service.
-    Taken(u16),
 }
 
 impl Responder<'_> {
@@ -88,11 +75,7 @@ impl Responder<'_> {
     async fn report(&self) -> io::Result<Report<'_>> {
         Ok(Report {
             served: self.served,
-            lock_service: match self.announcement.map(Announcement::other_lock_port) {
-                None => LockService::Unannounced,
-                Some(None) => LockService::Announced,
-                Some(Some(port)) => LockService::Taken(port),
-            },
+            lock_service: self.announcement.map(Announcement::lock_service),
             status: self
                 .admin
                 .status()
@@ -100,6 +83,11 @@ impl Responder<'_> {
                 .ok_or(io::ErrorKind::NotConnected)?,
         })
     }
+}
+
+/// A path of the command line, for a reader who has another working directory.
+fn absolute(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
 }
 
 const REQUEST_BYTES_MAX: u64 = 256;

@@ -4,9 +4,9 @@ use std::fmt::{self, Display, Formatter};
 
 use flitfs_client::escape;
 use flitfs_server::fs::{Access, LockKind};
-use flitfs_server::{ClientStatus, Held, HeldKind};
+use flitfs_server::{ClientStatus, Held, HeldKind, LockService};
 
-use super::{LockService, Report};
+use super::{Report, absolute};
 use crate::serve::served::Source;
 
 impl Display for Report<'_> {
@@ -14,14 +14,16 @@ impl Display for Report<'_> {
         let pid = std::process::id();
         match &self.served.source {
             Source::Directory { dir, .. } => writeln!(f, "Process {pid} serves {dir:?} as /")?,
-            Source::Exports { file, .. } => {
-                writeln!(f, "Process {pid} serves the exports of {file:?}")?
-            }
+            Source::Exports { file, .. } => writeln!(
+                f,
+                "Process {pid} serves the exports of {:?}",
+                absolute(file)
+            )?,
         }
         if let Some(dir) = &self.served.state_dir {
             writeln!(f, "  state:    {dir:?}")?;
         }
-        writeln!(f, "  v3 locks: {}", self.lock_service)?;
+        writeln!(f, "  v3 locks: {}", describe(self.lock_service))?;
         if self.status.is_in_grace {
             writeln!(
                 f,
@@ -59,18 +61,15 @@ impl Display for Report<'_> {
     }
 }
 
-impl Display for LockService {
-    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        match self {
-            Self::Announced => f.write_str("served"),
-            Self::Unannounced => {
-                f.write_str("none, as clients find them only through rpcbind; see --rpcbind")
-            }
-            Self::Taken(port) => write!(
-                f,
-                "none, as another lock service, such as the kernel's lockd, has program 100021 on port {port}"
-            ),
-        }
+fn describe(lock_service: Option<LockService>) -> String {
+    match lock_service {
+        Some(LockService::Announced) => "served".into(),
+        None => "none, as clients find them only through rpcbind; see --rpcbind".into(),
+        Some(LockService::NoRpcbind) => "none, as rpcbind has stopped answering".into(),
+        Some(LockService::Taken(port)) => format!(
+            "none, as another lock service, such as the kernel's lockd, has program 100021 \
+             on port {port}"
+        ),
     }
 }
 

@@ -16,6 +16,7 @@ unshare --net --mount --pid --fork --kill-child bash -euc '
   ip link set lo up
   mount -t tmpfs run /run
   rpcbind -f &
+  rpcbind=$!
   await test -S /run/rpcbind.sock
   for signal in TERM KILL; do
     $serve 2>log &
@@ -30,4 +31,23 @@ unshare --net --mount --pid --fork --kill-child bash -euc '
   done
   rm ready
   $serve --rpcbind 2>log &
-  await test -e ready'
+  await test -e ready
+
+  # A mount with locks starts lockd, which takes the place of the lock service until the unmount.
+  has_locks() { flitfs status --state-dir state --json | grep -q "lock_service.: .$1"; }
+  is_registered() { rpcinfo -p | grep -Eq "100021 +4 +tcp +2049"; }
+  has_locks served
+  is_registered
+  mount -t nfs -o vers=3,retry=0 "127.0.0.1:$PWD/data" /mnt
+  await has_locks taken
+  grep -q "NFSv3 clients cannot lock files" log
+  umount /mnt
+  await has_locks served
+  is_registered
+
+  kill -KILL $rpcbind
+  await has_locks no-rpcbind
+  grep -q "rpcbind has stopped answering" log
+  rpcbind -f &
+  await has_locks served
+  is_registered'

@@ -26,6 +26,18 @@ enum Mechanism {
     BuiltinRpcbind { _held: BuiltinRpcbind },
 }
 
+/// Whether rpcbind sends NFSv3 clients to this server's lock service. If not, they cannot lock.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum LockService {
+    /// It does.
+    Announced,
+    /// rpcbind has stopped, or does not answer.
+    NoRpcbind,
+    /// It sends them to this port of another lock service. The kernel's lockd takes that place
+    /// while this machine has an NFSv3 mount with locks.
+    Taken(u16),
+}
+
 /// Why a server cannot be found through port 111.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -82,13 +94,12 @@ impl Announcement {
         matches!(self.0, Mechanism::Registration(_))
     }
 
-    /// The port of another lock service that rpcbind sends clients to instead of this server's. The
-    /// kernel's lockd takes that place while this machine has an NFSv3 mount with locks. NFSv3
-    /// clients can then take no locks here.
-    pub fn other_lock_port(&self) -> Option<u16> {
+    /// Whether NFSv3 clients could find the lock service at the last look, a few seconds ago at
+    /// most.
+    pub fn lock_service(&self) -> LockService {
         match &self.0 {
-            Mechanism::Registration(registration) => registration.other_lock_port(),
-            Mechanism::BuiltinRpcbind { .. } => None,
+            Mechanism::Registration(registration) => registration.lock_service(),
+            Mechanism::BuiltinRpcbind { .. } => LockService::Announced,
         }
     }
 }

@@ -1,10 +1,9 @@
 //! Keeps the server registered with this machine's rpcbind.
 //!
-//! Entries do not stay put. The kernel's lockd and rpc.statd replace those of the lock service when
+//! Others change our entries. The kernel's lockd and rpc.statd replace those of the lock service when
 //! they start, and remove them when they stop. An rpcbind that restarts may forget them all. So a
 //! thread looks every few seconds, and registers each of our programs that nobody else has.
 
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -12,19 +11,19 @@ use std::{io, mem};
 
 use flitfs_nfs::rpcbind::Mapping;
 use flitfs_nfs::{mount, nlm, v3};
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
-use super::system::SystemRpcbind;
-use super::{AnnounceError, ProgramEntry};
+use super::system::{Listing, SystemRpcbind};
+use super::{AnnounceError, LockService, ProgramEntry};
 
 /// Withdraws the server's entries when it is dropped.
 pub(super) struct Registration {
     /// The thread, and the sender whose drop ends it.
     running: Option<(JoinHandle<()>, oneshot::Sender<()>)>,
-    /// The port of somebody else's lock service, or 0.
-    other_lock_port: Arc<AtomicU16>,
+    lock_service: Arc<Mutex<LockService>>,
 }
 
 impl Registration {
@@ -38,13 +37,13 @@ impl Registration {
         tcp_port: u16,
         owns_port_everywhere: bool,
     ) -> Result<Option<Self>, AnnounceError> {
-        let other_lock_port = Arc::<AtomicU16>::default();
+        let lock_service = Arc::new(Mutex::new(LockService::Announced));
         let registrar = Registrar {
             entries: entries.to_vec(),
             tcp_port,
             owned: Vec::from_iter(entries.iter().filter(|_| owns_port_everywhere).cloned()),
             missing: entries.to_vec(),
-            other_lock_port: other_lock_port.clone(),
+            lock_service: lock_service.clone(),
         };
         let (report, started) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
@@ -61,14 +60,14 @@ impl Registration {
             .spawn(run)?;
         let registration = Self {
             running: Some((thread, stop)),
-            other_lock_port,
+            lock_service,
         };
         let is_running = started.recv().map_err(io::Error::other)??;
         Ok(is_running.then_some(registration))
     }
 
-    pub(super) fn other_lock_port(&self) -> Option<u16> {
-        Some(self.other_lock_port.load(Relaxed)).filter(|&port| port != 0)
+    pub(super) fn lock_service(&self) -> LockService {
+        *self.lock_service.lock()
     }
 }
 
@@ -88,7 +87,7 @@ struct Registrar {
     owned: Vec<ProgramEntry>,
     /// The entries that nobody had at the last look.
     missing: Vec<ProgramEntry>,
-    other_lock_port: Arc<AtomicU16>,
+    lock_service: Arc<Mutex<LockService>>,
 }
 
 impl Registrar {
@@ -102,12 +101,12 @@ impl Registrar {
             _ = report.send(Ok(false));
             return;
         };
-        if let Err(error) = self.check_no_other_server(&rpcbind).await {
-            _ = report.send(Err(error));
+        let registered = self.register_first(&rpcbind).await;
+        let is_taken = matches!(registered, Err(AnnounceError::Taken { .. }));
+        _ = report.send(registered.map(|()| true));
+        if is_taken {
             return;
         }
-        let registered = self.register(&rpcbind).await;
-        _ = report.send(registered.map(|()| true).map_err(AnnounceError::Rpcbind));
         tokio::select! {
             _ = stopped => {}
             () = self.keep_registered(rpcbind) => {}
@@ -117,7 +116,8 @@ impl Registrar {
         }
     }
 
-    async fn check_no_other_server(&self, rpcbind: &SystemRpcbind) -> Result<(), AnnounceError> {
+    /// Registers, unless rpcbind has another NFS server.
+    async fn register_first(&mut self, rpcbind: &SystemRpcbind) -> Result<(), AnnounceError> {
         let listing = rpcbind.dump().await.map_err(AnnounceError::Rpcbind)?;
         let present = listing.mappings().map_err(AnnounceError::Rpcbind)?;
         for program in [v3::PROGRAM, mount::PROGRAM] {
@@ -129,25 +129,34 @@ impl Registrar {
                 });
             }
         }
-        Ok(())
+        let registered = self.register(rpcbind, &listing).await;
+        registered.map_err(AnnounceError::Rpcbind)
     }
 
     async fn keep_registered(&mut self, mut rpcbind: SystemRpcbind) {
         loop {
             sleep(CHECK_INTERVAL).await;
-            if let Err(error) = self.register(&rpcbind).await {
+            let mut listing = rpcbind.dump().await;
+            if listing.is_err()
+                && let Some(restarted) = SystemRpcbind::connect().await
+            {
+                rpcbind = restarted;
+                listing = rpcbind.dump().await;
+            }
+            let Ok(listing) = listing else {
+                self.note_lock_service(LockService::NoRpcbind);
+                continue;
+            };
+            if let Err(error) = self.register(&rpcbind, &listing).await {
                 debug!("cannot renew the registration with rpcbind: {error}");
-                rpcbind = SystemRpcbind::connect().await.unwrap_or(rpcbind);
             }
         }
     }
 
     /// Registers the entries that are missing now, and were at the last look too. lockd and statd
     /// remove our entry just before they set their own, and would fail if we came in between.
-    async fn register(&mut self, rpcbind: &SystemRpcbind) -> io::Result<()> {
-        let listing = rpcbind.dump().await?;
+    async fn register(&mut self, rpcbind: &SystemRpcbind, listing: &Listing) -> io::Result<()> {
         let present = listing.mappings()?;
-        self.note_lock_service(other_server(&present, nlm::PROGRAM, self.tcp_port));
         let missed_before = mem::take(&mut self.missing);
         for entry in &self.entries {
             if entry.is_in(&present)
@@ -168,25 +177,32 @@ impl Registrar {
             }
             rpcbind.set(entry.mapping()).await?;
         }
+        if let Some(other) = other_server(&present, nlm::PROGRAM, self.tcp_port) {
+            self.note_lock_service(LockService::Taken(other.address.port().unwrap_or(0)));
+        } else if !self.missing.iter().any(|it| it.program == nlm::PROGRAM) {
+            self.note_lock_service(LockService::Announced);
+        }
         Ok(())
     }
 
-    fn note_lock_service(&self, other: Option<Mapping>) {
-        let port = other.and_then(|other| other.address.port()).unwrap_or(0);
-        match (self.other_lock_port.swap(port, Relaxed), port) {
-            (0, 1..) => warn!(
+    /// Records the state of the lock service, and logs it if it has changed.
+    fn note_lock_service(&self, now: LockService) {
+        let before = mem::replace(&mut *self.lock_service.lock(), now);
+        match now {
+            _ if mem::discriminant(&now) == mem::discriminant(&before) => {}
+            LockService::Announced => {
+                info!("rpcbind names this server again, so NFSv3 clients can lock files")
+            }
+            LockService::NoRpcbind => warn!(
+                "rpcbind has stopped answering; until it is back, NFSv3 clients must name the \
+                 ports and cannot lock files"
+            ),
+            LockService::Taken(port) => warn!(
                 "NFSv3 clients cannot lock files: rpcbind sends them to port {port} for program \
                  {}. The kernel's lockd takes that program while nfsd runs, or while this machine \
                  has an NFSv3 mount without nolock",
                 nlm::PROGRAM
             ),
-            (1.., 0) => {
-                info!(
-                    "program {} is free, so NFSv3 clients can lock files again",
-                    nlm::PROGRAM
-                )
-            }
-            _ => {}
         }
     }
 

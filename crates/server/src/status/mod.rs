@@ -6,14 +6,13 @@
 mod paths;
 mod report;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use flitfs_rpc::Transport;
-use flitfs_rpc::server::Peer;
 use futures_util::future::join_all;
 use siphasher::sip::SipHasher24;
 use tokio::time::timeout;
@@ -74,6 +73,7 @@ impl Admin {
             }
         };
         let mut clients = Vec::from_iter(clients.iter().zip(items).map(describe));
+        let v3_peers = v3_peers.iter().map(|peer| (peer.addr.ip(), peer.transport));
         add_v3_connections(&mut clients, v3_peers);
         for client in &mut clients {
             client.transports.sort_by_key(Transport::to_string);
@@ -170,19 +170,21 @@ fn held(
 
 /// NFSv3 has no clients but those of the lock service. So its connections are added to these, by
 /// host, and each further host gets an entry of its own.
-fn add_v3_connections(clients: &mut Vec<ClientStatus>, peers: Vec<Peer>) {
+fn add_v3_connections(
+    clients: &mut Vec<ClientStatus>,
+    peers: impl Iterator<Item = (IpAddr, Transport)>,
+) {
     let mut hosts: BTreeMap<IpAddr, Vec<Transport>> = BTreeMap::new();
-    for peer in peers {
-        hosts
-            .entry(peer.addr.ip())
-            .or_default()
-            .push(peer.transport);
+    for (address, transport) in peers {
+        hosts.entry(address).or_default().push(transport);
     }
+    let mut lock_hosts = HashSet::new();
     for client in clients.iter_mut().filter(|client| client.version == V3) {
-        client
-            .transports
-            .extend(hosts.remove(&client.address).unwrap_or_default());
+        let transports = hosts.get(&client.address).into_iter().flatten();
+        client.transports.extend(transports);
+        lock_hosts.insert(client.address);
     }
+    hosts.retain(|address, _| !lock_hosts.contains(address));
     clients.extend(hosts.into_iter().map(|(address, transports)| ClientStatus {
         id: None,
         address,
@@ -196,3 +198,28 @@ fn add_v3_connections(clients: &mut Vec<ClientStatus>, peers: Vec<Peer>) {
 
 const V3: &str = "3";
 const RELEASE_WAIT: Duration = Duration::from_secs(5);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_lock_client_at_an_address_gets_its_connections() {
+        let [shared, other] = [[192, 0, 2, 1], [192, 0, 2, 2]].map(IpAddr::from);
+        let lock_client = ClientStatus {
+            id: Some("id".into()),
+            address: shared,
+            name: Vec::new(),
+            version: V3,
+            transports: Vec::new(),
+            is_expired: false,
+            held: Vec::new(),
+        };
+        let mut clients = vec![lock_client; 2];
+        let peers = [shared, other].map(|address| (address, Transport::Tcp));
+        add_v3_connections(&mut clients, peers.into_iter());
+        let addresses = Vec::from_iter(clients.iter().map(|client| client.address));
+        assert_eq!(addresses, [shared, shared, other]);
+        assert!(clients.iter().all(|it| it.transports == [Transport::Tcp]));
+    }
+}
