@@ -123,6 +123,9 @@ impl Text<'_> {
         if !working.is_mountable() {
             return writeln!(f, "Only flitfs can use that; Linux cannot mount it.");
         }
+        if !working.has_locks {
+            wrapped(f, "", NO_LOCKS)?;
+        }
         let note = working
             .mount_note
             .map(|note| format!(", {}", advice::mount_note(note)));
@@ -284,6 +287,8 @@ fn check_to_json(check: &Check) -> Value {
     })
 }
 
+const NO_LOCKS: &str = "The probe did not reach the server's lock service through rpcbind. So the \
+    command below has nolock, and its locks protect nothing between machines.";
 const LINE_COLUMNS: usize = 100;
 /// Goes up only if a key is removed or changes its meaning.
 const JSON_FORMAT: u32 = 1;

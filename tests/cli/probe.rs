@@ -125,6 +125,7 @@ fn all_chunks_that_need_no_write_are_tried_and_nothing_changes() {
         text.contains("Verdict: NFS over RDMA works") && text.ends_with(&mount),
         "{text}"
     );
+    assert!(text.contains("did not reach the server's lock"), "{text}");
     let mount = format!("sudo mount -t nfs -o vers=4.2,proto=rdma,port={rdma} 127.0.0.1:/ /mnt");
     assert_eq!(report.0["mount_command"], mount);
 }

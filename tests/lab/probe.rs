@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Checked, Lab, Link, Network, USUAL_LIMIT_KIB, User};
+use crate::harness::{Checked, Lab, Link, Network, Server, USUAL_LIMIT_KIB, User};
 
 const MOUNTS: &str = "cat /var/lib/nfs/rmtab";
 
@@ -59,6 +59,30 @@ lab_tests! {
         with_rule(&lab, no_rpcbind, || drop(probe(&lab, "/export").succeeds()));
         let report = probe(&lab, "/export").args(["--nfs-version", "3"]).succeeds();
         assert!(report.contains("vers=3") && !report.contains("nolock"), "{report}");
+
+        let no_lockd = "type filter hook output priority 0; tcp dport != { 111, 2049, 20048 } drop";
+        with_rule(&lab, no_lockd, || {
+            let report = probe(&lab, "/export").args(["--nfs-version", "3"]).succeeds();
+            assert!(report.contains("nolock"), "{report}");
+        });
+    }
+
+    fn the_mount_command_for_flitfs_has_nolock_only_without_a_lock_service() {
+        let lab = Lab::take(Link::ROCE);
+        lab.prepare_for_verbs();
+        let mount_command = || {
+            let probe = "flitfs probe --json --timeout 10 --transport verbs --nfs-version 3 10.77.0.1:/";
+            let report: Value = serde_json::from_str(&lab.run(probe)).unwrap();
+            report["mount_command"].as_str().unwrap().to_owned()
+        };
+        let server = Server::start(&lab, User::Root);
+        assert!(mount_command().contains("nolock"));
+        drop(server);
+
+        let _server = Server::start_announced(&lab, "");
+        lab.run(&format!("{}; flock /mnt/file true; umount /mnt", mount_command()));
+        let status = lab.flitfs("").args(["status", "--state-dir", "state"]).succeeds();
+        assert!(status.contains("name:       lab-guest\n"), "{status}");
     }
 
     fn the_guests_device_is_probed_and_preferred_if_it_is_an_adapter() {

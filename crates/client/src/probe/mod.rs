@@ -30,6 +30,7 @@ mod tree;
 use std::sync::Arc;
 use std::time::Duration;
 
+use flitfs_nfs::nlm;
 pub use remedy::{MountNote, Remedy, SkipReason};
 use report::Checklist;
 pub use report::{Check, Fact, Fault, Problem, Report, Status, Step, Verdict, Working};
@@ -194,19 +195,26 @@ async fn verdict(
     }))
 }
 
-/// Whether Linux would find this server's NFSv3 lock service.
+/// Whether Linux would reach this server's NFSv3 lock service.
 async fn has_lock_service(target: &Target, mount_port: Option<u16>) -> bool {
     let addr = target.dialer.addr;
     // Linux cannot mount this address over RDMA, and another one may have another rpcbind.
     if addr.ip().is_loopback() {
         return false;
     }
-    let asked = ask_rpcbind(&target.dialer, NLM_PROGRAM, NLM_VERSION);
+    let asked = ask_rpcbind(&target.dialer, nlm::PROGRAM, nlm::VERSION);
     let Ok(Some(port)) = within(target.probe.step_timeout, asked).await else {
         return false;
     };
     // If MOUNT is on the NFS port, so are the server's locks. Any other port is another server's.
-    mount_port != Some(addr.port()) || port == addr.port()
+    if mount_port == Some(addr.port()) {
+        return port == addr.port();
+    }
+    // lockd's port changes from boot to boot, so a firewall often hides it.
+    let connected = target
+        .dialer
+        .dial(Transport::Tcp, port, target.probe.step_timeout);
+    connected.await.is_ok()
 }
 
 /// What the kernel needs in order to mount. It cannot use the software RDMA that worked for flitfs.
@@ -241,6 +249,4 @@ fn mount_note(transports: &[Transport], checks: &[Check], target: &Target) -> Op
     }
 }
 
-const NLM_PROGRAM: u32 = 100_021;
-const NLM_VERSION: u32 = 4;
 const EARLIER_FAILURE: &str = "an earlier step failed";

@@ -38,8 +38,8 @@ pub struct Working {
     pub nfs_version: Version,
     /// The TCP port of its MOUNT service, unless the export was found over version 4.
     pub mount_port: Option<u16>,
-    /// Whether a mount of `nfs_version` can lock files. Version 3 must find the lock service
-    /// through the server's rpcbind.
+    /// Whether a mount of `nfs_version` can lock files. Version 3 must reach the lock service,
+    /// which it finds through the server's rpcbind.
     pub has_locks: bool,
     /// The export. Version 4 does not tell where one begins, so there it is the URL's directory.
     pub export: PathBuf,
