@@ -28,7 +28,7 @@ fn recalls_reach_linux(link: Link, layer: &str) {
     mount.run(User::Ordinary, &format!("cat {files}"));
     locally(&format!("for file in {files}; do is_delegated $file; done"));
     let status = lab
-        .flitfs("")
+        .flitfs_as(User::Root)
         .args(["status", "--state-dir", "state"])
         .succeeds();
     for file in FILES {

@@ -81,7 +81,7 @@ lab_tests! {
 
         let _server = Server::start_announced(&lab, "");
         lab.run(&format!("{}; flock /mnt/file true; umount /mnt", mount_command()));
-        let status = lab.flitfs("").args(["status", "--state-dir", "state"]).succeeds();
+        let status = lab.flitfs_as(User::Root).args(["status", "--state-dir", "state"]).succeeds();
         assert!(status.contains("name:       lab-guest\n"), "{status}");
     }
 
