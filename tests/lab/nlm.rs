@@ -53,6 +53,31 @@ lab_tests! {
         assert!(!dmesg.contains("reclaim"), "{dmesg}");
     }
 
+    fn over_ipv6_a_waiter_is_called_back_and_its_lock_is_reclaimed_and_freed_by_a_reboot() {
+        let lab = Lab::take(Link::TCP_IPV6);
+        let mut server = Server::start_announced(&lab, "--lease-seconds 15");
+        let export = server.export();
+        let mount = server.mount_with("vers=3");
+        // Linux would ask again after 30 s, so only GRANTED can end this wait in time.
+        let script = "mount --mkdir -t nfs -o vers=4.2 [fd77::1]:/ /v4; exec 3<>file 4<>/v4/file
+            flock 4; (sleep 2; flock --unlock 4) & flock --timeout 20 3
+            wait; exec 4>&-; umount /v4; pause";
+        mount.run_with_pause(User::Root, script, || {
+            server.restart(|| {});
+            wait_until(|| server.log().contains(GRACE_IS_OVER));
+            host_script(&export, IS_LOCKED);
+        });
+        lock_and_reboot(&lab, &server, &mount, || {});
+    }
+
+    fn processes_that_are_killed_while_they_lock_leave_no_lock_behind() {
+        let lab = Lab::take(Link::TCP);
+        let server = Server::start_announced(&lab, "");
+        let mount = server.mount_with(LOCKING);
+        mount.run(User::Ordinary, script!("killed-lockers"));
+        mount.run(User::Ordinary, "flock --timeout 20 file true");
+    }
+
     fn a_client_that_reboots_loses_its_lock() {
         let lab = Lab::take(Link::TCP);
         let server = Server::start_announced(&lab, "");

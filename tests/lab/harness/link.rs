@@ -41,6 +41,10 @@ impl Link {
         transport: "tcp",
         ..Self::ROCE
     };
+    pub(crate) const TCP_IPV6: Self = Self {
+        ipv6: true,
+        ..Self::TCP
+    };
 
     pub(super) fn host(self) -> &'static str {
         if self.ipv6 { "fd77::1" } else { "10.77.0.1" }

@@ -340,7 +340,10 @@ impl Connection {
         socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         Some(match transport {
             Transport::Udp => Self::Udp(socket.into()),
-            _ => Self::Tcp(socket.into()),
+            _ => {
+                socket.set_tcp_nodelay(true).unwrap();
+                Self::Tcp(socket.into())
+            }
         })
     }
 
