@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
 use flitfs_client::{Lid, Options, Transport, Version};
 
@@ -45,6 +45,9 @@ pub(crate) struct ConnectionArgs {
     /// How long to go on trying while the server does not answer [default: 60; probe: 2 for each step]
     #[arg(long, value_name = "SECONDS", value_parser = parse::seconds)]
     timeout: Option<Duration>,
+    /// How many connections to spread the calls over, each with a thread of its own
+    #[arg(long, value_name = "N", default_value_t = Options::default().connections, value_parser = connections())]
+    connections: usize,
     /// The most calls in flight at once [default: as many as the server allows]
     #[arg(long, value_name = "N")]
     max_calls: Option<NonZeroUsize>,
@@ -96,6 +99,7 @@ impl ConnectionArgs {
         options.uid = self.uid;
         options.gid = self.gid;
         options.timeout = self.timeout.or(default_timeout).unwrap_or(options.timeout);
+        options.connections = self.connections;
         options.calls_max = self.max_calls;
         options.always_pad = self.xdr_padding == Padding::Always;
         Ok(options)
@@ -108,6 +112,10 @@ fn version() -> impl TypedValueParser<Value = Version> {
         let named = versions.into_iter().find(|version| version.name() == name);
         named.ok_or("no such version")
     })
+}
+
+fn connections() -> impl TypedValueParser<Value = usize> {
+    RangedU64ValueParser::new().range(1..=Options::CONNECTIONS_MAX as u64)
 }
 
 fn port() -> impl TypedValueParser<Value = u16> {

@@ -11,16 +11,20 @@
 //! that those whose packets vanish cost only one short wait in all.
 
 use std::fs;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flitfs_rpc::{self as rpc, rdma};
+use futures_util::future::join_all;
 use tracing::{debug, warn};
 
 use crate::connection::Connection;
 use crate::dial::{CONNECT_TIMEOUT, Dialer, addresses, connect_timeout};
 use crate::mount::Mount;
+use crate::mtu::MtuWatch;
 use crate::negotiate::Discovery;
 use crate::task::{Tasks, within};
 use crate::v4::RenewedLease;
@@ -38,6 +42,14 @@ pub(crate) struct ConnectedServer {
 
 impl ConnectedServer {
     pub(crate) async fn connect(url: &Url, options: &Options) -> Result<(Self, Mount), Cause> {
+        if !(1..=Options::CONNECTIONS_MAX).contains(&options.connections) {
+            let why = format!(
+                "cannot use {} connections; give a number from 1 to {}",
+                options.connections,
+                Options::CONNECTIONS_MAX
+            );
+            return Err(io::Error::new(ErrorKind::InvalidInput, why).into());
+        }
         let (dialer, connection) = Dialer::reach(url, options, CONNECT_TIMEOUT).await?;
         let start = Instant::now();
         let discovery = Discovery::run(&dialer, &connection, url.path()).await?;
@@ -49,9 +61,15 @@ impl ConnectedServer {
         };
         let chosen = tcp.choose(&discovery, start.elapsed()).await;
         let (server, mount) = chosen.map_err(|cause| discovery.best_error(cause))?;
+        if let Err(cause) = server.connect_further().await {
+            server.close().await;
+            return Err(cause);
+        }
         if options.hard {
-            let log = rpc::client::OutageLog::new(server.addr());
-            server.connection.rpc.make_hard(log.into());
+            let log = Arc::new(rpc::client::OutageLog::new(server.addr()));
+            for (rpc, _) in server.connection.all() {
+                rpc.make_hard(log.clone());
+            }
         }
         debug!(
             "using NFS version {} over {}, for export {} of {}",
@@ -96,7 +114,52 @@ impl ConnectedServer {
         if let Some(lease) = &self.lease {
             lease.end().await;
         }
-        self.connection.rpc.close().await;
+        self.connection.close().await;
+    }
+
+    /// Makes the connections beyond the first, and spreads the calls over all.
+    async fn connect_further(&self) -> Result<(), Cause> {
+        let count = self.options().connections;
+        if count == 1 {
+            return Ok(());
+        }
+        let mut further = Vec::new();
+        let mut outcome = Ok(());
+        for connected in join_all((1..count).map(|_| self.connect_again())).await {
+            match connected {
+                // A `secure` export would refuse just those calls that happen to go this way.
+                Ok(other)
+                    if self.connection.rpc.has_privileged_port()
+                        && !other.rpc.has_privileged_port() =>
+                {
+                    warn!("using one connection less: no privileged source port is free");
+                }
+                Ok(other) => further.push(other),
+                Err(cause) => outcome = Err(cause),
+            }
+        }
+        debug!("using {} connections", further.len() + 1);
+        self.connection.spread_over(further, self.options());
+        outcome
+    }
+
+    /// A further connection like the first, which the server has answered.
+    async fn connect_again(&self) -> Result<Connection, Cause> {
+        let connection = match self.transport() {
+            Transport::Tcp => self.dialer.tcp(self.addr().port()).await?,
+            rdma => {
+                let watch = self.connection.mtu_watch.as_deref();
+                let may_use_tcp = watch.is_some_and(MtuWatch::may_use_tcp);
+                self.dialer
+                    .rdma(rdma, connect_timeout(rdma), may_use_tcp)
+                    .await?
+            }
+        };
+        if let Err(cause) = connection.ping().await {
+            connection.close().await;
+            return Err(connection.first_call_cause(cause));
+        }
+        Ok(connection)
     }
 
     /// Picks the transport. The discovery `took` a few round trips, which tells how far or how busy

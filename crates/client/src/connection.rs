@@ -1,6 +1,7 @@
 //! A connection, whichever version of NFS it carries.
 
 use std::io::ErrorKind;
+use std::iter;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -10,13 +11,15 @@ use flitfs_rpc::client::{Callbacks, Delivery, Reply, ReplySize};
 use flitfs_rpc::rpcrdma::Header;
 use flitfs_rpc::{self as rpc, AuthStatus, CallHeader, Procedure, Refusal};
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
+use futures_util::future::join_all;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 
-use crate::Cause;
+use crate::connection_set::{ConnectionSet, Member};
 use crate::credential::Credential;
 use crate::mtu::{self, MtuWatch};
 use crate::task::{RunToCompletion, WAIT_STEPS};
+use crate::{Cause, Options};
 
 /// An RPC connection to a server, and the credential of its calls. Clones share the connection.
 #[derive(Clone)]
@@ -30,7 +33,11 @@ pub struct Connection {
     is_silent: Arc<AtomicBool>,
     pub(crate) callbacks: Arc<CallbackDispatcher>,
     pub(crate) mtu_watch: Option<Arc<MtuWatch>>,
-    /// The runtime that drives the connection.
+    /// This connection and further ones, once calls are spread over them.
+    set: Arc<OnceLock<ConnectionSet>>,
+    /// How many connections there are to be.
+    pub(crate) count: usize,
+    /// The runtime for work in the background.
     pub(crate) runtime: Handle,
 }
 
@@ -39,12 +46,14 @@ impl Connection {
         rpc: rpc::client::Client,
         callbacks: Arc<CallbackDispatcher>,
         credential: Credential,
-        timeout: Duration,
+        options: &Options,
     ) -> Self {
         Self {
             rpc,
             credential,
-            timeout,
+            timeout: options.timeout,
+            set: Arc::default(),
+            count: options.connections,
             is_silent: Arc::default(),
             callbacks,
             mtu_watch: None,
@@ -112,18 +121,51 @@ impl Connection {
         arguments: &(impl Encode + Sync),
         size: ReplySize,
     ) -> Result<Reply, rpc::Error> {
-        let rpc = &self.rpc;
         let credential = credential.wire();
-        let reply = match &self.mtu_watch {
-            Some(watch) if watch.is_needed() => {
-                let arguments = arguments.to_message();
-                Box::pin(watch.call(rpc, procedure, credential, arguments, size)).await
+        let reply = match self.set.get() {
+            Some(set) => {
+                Box::pin(set.call(procedure, credential, arguments.to_message(), size)).await
             }
-            _ => rpc.call(procedure, credential, arguments, size).await,
+            None => {
+                let watch = self.mtu_watch.as_deref();
+                mtu::call(&self.rpc, watch, procedure, credential, arguments, size).await
+            }
         };
         let timed_out = matches!(reply, Err(rpc::Error::TimedOut { .. }));
         self.is_silent.store(timed_out, Ordering::Relaxed);
         reply
+    }
+
+    /// Spreads the calls of all clones over this connection and `further` ones from now on.
+    pub(crate) fn spread_over(&self, further: Vec<Self>, options: &Options) {
+        let all = iter::once(self.clone()).chain(further);
+        let members = all.map(|it| Member::new(it.rpc, it.mtu_watch));
+        _ = self.set.set(ConnectionSet::new(
+            members,
+            options.calls_max,
+            options.timeout,
+        ));
+    }
+
+    /// A clone whose calls all go over the first connection, which has the backchannel.
+    pub(crate) fn first_only(&self) -> Self {
+        Self {
+            set: Arc::default(),
+            ..self.clone()
+        }
+    }
+
+    /// The RPC client and the watch of each connection that carries calls.
+    pub(crate) fn all(&self) -> impl Iterator<Item = (&rpc::client::Client, Option<&MtuWatch>)> {
+        let further = self.set.get().map_or(&[][..], |set| &set.members()[1..]);
+        let further = further.iter().map(|it| (&it.rpc, it.mtu_watch.as_deref()));
+        iter::once((&self.rpc, self.mtu_watch.as_deref())).chain(further)
+    }
+
+    /// Fails the calls under way, and disconnects.
+    pub(crate) async fn close(&self) {
+        let closes: Vec<_> = self.all().map(|(rpc, _)| rpc.close()).collect();
+        join_all(closes).await;
     }
 
     /// Calls NULL. Returns how the reply came over RDMA, unless the server refused the call.
@@ -214,8 +256,8 @@ impl Connection {
     }
 
     fn has_mtu_mismatch(&self) -> bool {
-        let watch = self.mtu_watch.as_deref();
-        watch.is_some_and(MtuWatch::has_found_mismatch)
+        self.all()
+            .any(|(_, watch)| watch.is_some_and(MtuWatch::has_found_mismatch))
     }
 
     /// The cause to report when the first calls on a connection fail. A server that drops or

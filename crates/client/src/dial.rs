@@ -1,4 +1,4 @@
-//! ReplyStart single connections to one server.
+//! Makes single connections to one server.
 
 use std::io;
 use std::net::SocketAddr;
@@ -46,12 +46,7 @@ impl Dialer {
         };
         let credential = self.credential()?;
         match (Client::connect(addr, config).await, transport) {
-            (Ok(rpc), _) => Ok(Connection::new(
-                rpc,
-                callbacks,
-                credential,
-                self.options.timeout,
-            )),
+            (Ok(rpc), _) => Ok(Connection::new(rpc, callbacks, credential, &self.options)),
             (Err(rpc::Error::Io(error)), Transport::Tcp) => Err(Cause::Unreachable(addr, error)),
             (Err(error), Transport::Tcp) => Err(Cause::Unreachable(addr, io::Error::other(error))),
             (Err(error), _) => Err(Cause::NoRdma(transport, error)),
@@ -103,6 +98,7 @@ impl Dialer {
     fn config(&self, transport: Transport, wait_max: Duration) -> Config {
         Config {
             callbacks: None,
+            has_own_thread: self.options.connections > 1,
             transport: transport.to_rpc(),
             udp_port: self.options.udp_port,
             opa: self.options.opa,

@@ -39,6 +39,7 @@ pub mod probe;
 mod client;
 mod connect;
 mod connection;
+mod connection_set;
 mod cookie;
 mod copy;
 mod credential;

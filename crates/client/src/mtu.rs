@@ -110,7 +110,7 @@ impl MtuWatch {
         }
     }
 
-    pub(crate) fn is_needed(&self) -> bool {
+    fn is_needed(&self) -> bool {
         self.is_untested(Lengths {
             call_bytes: usize::MAX,
             reply_bytes: usize::MAX,
@@ -121,8 +121,12 @@ impl MtuWatch {
         self.has_found_mismatch.load(Relaxed)
     }
 
+    pub(crate) fn may_use_tcp(&self) -> bool {
+        self.tcp_fallback.is_some()
+    }
+
     /// Like [`Client::call`].
-    pub(crate) async fn call(
+    async fn call(
         &self,
         rpc: &Client,
         procedure: Procedure,
@@ -309,6 +313,24 @@ impl MtuWatch {
              check every link's MTU"
         );
         rpc.switch_to_tcp(addr, &self.config);
+    }
+}
+
+/// Like [`Client::call`], under the connection's watch for as long as that is needed.
+pub(crate) async fn call(
+    rpc: &Client,
+    watch: Option<&MtuWatch>,
+    procedure: Procedure,
+    credential: &Credential,
+    arguments: &(impl Encode + Sync),
+    size: ReplySize,
+) -> Result<Reply, rpc::Error> {
+    match watch {
+        Some(watch) if watch.is_needed() => {
+            let arguments = arguments.to_message();
+            Box::pin(watch.call(rpc, procedure, credential, arguments, size)).await
+        }
+        _ => rpc.call(procedure, credential, arguments, size).await,
     }
 }
 

@@ -37,10 +37,18 @@ pub struct Options {
     /// connecting: no later call fails because the server is away, stalled, busy or in its grace
     /// period. To stop waiting, drop the call's future.
     pub hard: bool,
-    /// The most calls to have in flight, if fewer than the server allows.
+    /// How many connections to spread the calls over, from 1 to [`Self::CONNECTIONS_MAX`]. If there
+    /// are several, each has a thread of its own. In NFSv4 they share one session.
+    pub connections: usize,
+    /// The most calls to have in flight on all connections, if fewer than the server allows.
     pub calls_max: Option<NonZeroUsize>,
     /// Whether to put XDR padding in RDMA chunks even for a server that says it needs none.
     pub always_pad: bool,
+}
+
+impl Options {
+    /// The most [`connections`](Self::connections), as for Linux's `nconnect`.
+    pub const CONNECTIONS_MAX: usize = 16;
 }
 
 impl Default for Options {
@@ -57,6 +65,7 @@ impl Default for Options {
             gid: None,
             timeout: Duration::from_secs(60),
             hard: false,
+            connections: 1,
             calls_max: None,
             always_pad: false,
         }

@@ -46,4 +46,10 @@ impl Reply {
     pub fn was_retransmitted(&self) -> bool {
         self.was_retransmitted
     }
+
+    /// The same reply, to a call that its caller had also sent through another client.
+    pub fn retransmitted(mut self) -> Self {
+        self.was_retransmitted = true;
+        self
+    }
 }

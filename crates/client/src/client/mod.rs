@@ -125,9 +125,11 @@ impl Client {
         self.0.server.transport()
     }
 
-    /// How many calls the transport allows in flight: over RDMA, the server's credit grant.
+    /// How many calls the transport allows in flight: over RDMA, the server's credit grants on all
+    /// connections.
     pub fn credits(&self) -> usize {
-        self.mount().connection().rpc.credits()
+        let connections = self.mount().connection().all();
+        connections.map(|(rpc, _)| rpc.credits()).sum()
     }
 
     /// The version of NFS in use: `3`, `4.1` or `4.2`.

@@ -236,3 +236,6 @@ const RETURNED_MAX: usize = 1024;
 /// However long the lease, a server in user space can hold up a local writer only for Linux's
 /// `lease-break-time`, which is 45 s.
 const TRUST_MAX: Duration = Duration::from_secs(30);
+
+#[cfg(test)]
+mod tests;

@@ -43,26 +43,33 @@ pub(super) enum SequenceOutcome {
 }
 
 impl Session {
-    /// The limits that we ask for.
-    pub(super) const CHANNEL: Channel = Channel {
-        header_pad_bytes: 0,
-        request_bytes_max: (PAYLOAD_BYTES_MAX + HEADERS_BYTES_MAX) as u32,
-        response_bytes_max: (PAYLOAD_BYTES_MAX + HEADERS_BYTES_MAX) as u32,
-        cached_bytes_max: HEADERS_BYTES_MAX as u32,
-        // Linux's limit, and enough to look up 16 names.
-        operations_max: 50,
-        slots: SLOTS_MAX,
-        rdma_ird: None,
-    };
+    /// The limits that we ask for, for a session over this many `connections`.
+    pub(super) fn channel(connections: usize) -> Channel {
+        Channel {
+            header_pad_bytes: 0,
+            request_bytes_max: (PAYLOAD_BYTES_MAX + HEADERS_BYTES_MAX) as u32,
+            response_bytes_max: (PAYLOAD_BYTES_MAX + HEADERS_BYTES_MAX) as u32,
+            cached_bytes_max: HEADERS_BYTES_MAX as u32,
+            // Linux's limit, and enough to look up 16 names.
+            operations_max: 50,
+            slots: SLOTS_MAX.min(SLOTS_PER_CONNECTION.saturating_mul(connections as u32)),
+            rdma_ird: None,
+        }
+    }
 
-    pub(super) fn new(granted: &v4::CreateSessionOk, epoch: u64, connection_number: u64) -> Self {
+    pub(super) fn new(
+        granted: &v4::CreateSessionOk,
+        slots_asked: u32,
+        epoch: u64,
+        connection_number: u64,
+    ) -> Self {
         Self {
             id: granted.session,
             epoch,
             channel: granted.fore,
             has_backchannel: granted.flags & v4::CreateSession::CONN_BACK_CHAN != 0,
             bound_to: AtomicU64::new(connection_number),
-            slots: Slots::new(granted.fore.slots),
+            slots: Slots::new(granted.fore.slots, slots_asked),
             is_broken: AtomicBool::new(false),
         }
     }
@@ -198,6 +205,8 @@ const ENDS_SESSION: [Status; 9] = [
     Status::SEQ_FALSE_RETRY,
 ];
 
+/// As many slots as Linux and flitfs grant RDMA credits.
+const SLOTS_PER_CONNECTION: u32 = 64;
 /// Room for all of a call or reply but its data.
 pub(super) const HEADERS_BYTES_MAX: usize = 2048;
 /// Our longest call that cannot be split has seven operations. Linux demands this many too.

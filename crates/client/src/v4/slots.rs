@@ -19,10 +19,10 @@ pub(super) struct Slots {
 
 #[derive(Debug)]
 struct SlotTable {
-    /// A bit for each slot.
-    busy: u64,
-    /// Each slot's last sequence number that the server took.
-    sequences: [u32; SLOTS_MAX as usize],
+    busy: SlotSet,
+    /// Each slot's last sequence number that the server took. There is one for each slot that we
+    /// asked for.
+    sequences: Box<[u32]>,
     /// How many slots the server has, and how many of them it wants used.
     granted: u32,
     target: u32,
@@ -39,13 +39,14 @@ pub(super) struct Slot {
 }
 
 impl Slots {
-    pub(super) fn new(granted: u32) -> Arc<Self> {
-        let granted = granted.clamp(1, SLOTS_MAX);
+    pub(super) fn new(granted: u32, asked: u32) -> Arc<Self> {
+        let asked = asked.clamp(1, SLOTS_MAX);
+        let granted = granted.clamp(1, asked);
         Arc::new(Self {
             permits: Semaphore::new(granted as usize),
             table: Mutex::new(SlotTable {
-                busy: 0,
-                sequences: [0; _],
+                busy: SlotSet::default(),
+                sequences: vec![0; asked as usize].into(),
                 granted,
                 target: granted,
                 excess_permits: 0,
@@ -57,13 +58,12 @@ impl Slots {
         let permit = self.permits.acquire().await;
         permit.expect("the semaphore is never closed").forget();
         let mut table = self.table.lock();
-        let id = table.busy.trailing_ones();
-        table.busy |= 1 << id;
+        let id = table.busy.insert_lowest();
         Slot {
             slots: self.clone(),
             id,
             sequence: table.sequences[id as usize].wrapping_add(1),
-            highest_busy: table.busy.ilog2(),
+            highest_busy: table.busy.highest(),
         }
     }
 
@@ -96,9 +96,12 @@ impl Slot {
         let table = &mut *self.slots.table.lock();
         table.sequences[self.id as usize] = self.sequence;
         if let Some(reply) = reply {
-            let granted = reply.highest_slot.saturating_add(1).min(SLOTS_MAX);
+            let granted = reply
+                .highest_slot
+                .saturating_add(1)
+                .min(table.sequences.len() as u32);
             // Slots that the server has taken away start afresh if it gives them back.
-            for id in (granted..table.granted).filter(|id| table.busy & (1 << id) == 0) {
+            for id in (granted..table.granted).filter(|id| !table.busy.contains(*id)) {
                 table.sequences[id as usize] = 0;
             }
             table.granted = granted;
@@ -110,13 +113,39 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         let table = &mut *self.slots.table.lock();
-        table.busy &= !(1 << self.id);
+        table.busy.remove(self.id);
         self.slots.return_permits(table, 1);
     }
 }
 
-/// As many slots as Linux and flitfs grant RDMA credits.
-pub(super) const SLOTS_MAX: u32 = u64::BITS;
+/// A bit for each slot.
+#[derive(Debug, Default)]
+struct SlotSet([u64; (SLOTS_MAX / u64::BITS) as usize]);
+
+impl SlotSet {
+    fn insert_lowest(&mut self) -> u32 {
+        let word = self.0.iter().position(|&word| word != u64::MAX);
+        let word = word.expect("there is a free slot for each permit");
+        let bit = self.0[word].trailing_ones();
+        self.0[word] |= 1 << bit;
+        word as u32 * u64::BITS + bit
+    }
+
+    fn highest(&self) -> u32 {
+        let word = self.0.iter().rposition(|&word| word != 0);
+        word.map_or(0, |word| word as u32 * u64::BITS + self.0[word].ilog2())
+    }
+
+    fn contains(&self, id: u32) -> bool {
+        self.0[(id / u64::BITS) as usize] & (1 << (id % u64::BITS)) != 0
+    }
+
+    fn remove(&mut self, id: u32) {
+        self.0[(id / u64::BITS) as usize] &= !(1 << (id % u64::BITS));
+    }
+}
+
+pub(super) const SLOTS_MAX: u32 = 256;
 
 #[cfg(test)]
 mod tests {
@@ -143,7 +172,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_slots_in_use_follow_the_servers_target() {
-        let slots = Slots::new(8);
+        let slots = Slots::new(8, 200);
         let mut taken = take_all(&slots).await;
         assert_eq!(taken.len(), 8);
         taken[0].advance(Some(&reply(7, 1)));
@@ -155,12 +184,14 @@ mod tests {
         let numbers: Vec<_> = taken.iter().map(|slot| (slot.id, slot.sequence)).collect();
         assert_eq!(numbers, [(0, 2), (1, 1)]);
         taken[0].advance(Some(&reply(u32::MAX, u32::MAX)));
-        assert_eq!(take_all(&slots).await.len(), SLOTS_MAX as usize - 2);
+        let rest = take_all(&slots).await;
+        assert!(rest.iter().map(|slot| slot.id).eq(2..200));
+        assert!(rest.iter().all(|slot| slot.highest_busy == slot.id));
     }
 
     #[tokio::test]
     async fn a_slot_that_was_taken_away_starts_afresh() {
-        let slots = Slots::new(2);
+        let slots = Slots::new(2, 2);
         take_all(&slots).await[1].advance(None);
         slots.take().await.advance(Some(&reply(0, 5)));
         assert_eq!(take_all(&slots).await.len(), 1);

@@ -71,6 +71,20 @@ async fn the_locks_of_every_owner_are_reclaimed_after_a_restart() {
 }
 
 #[tokio::test]
+async fn a_wait_for_a_lock_that_is_stopped_changes_nothing() {
+    let served = LocalExport::new(Version::V4_2).await;
+    served.write("file", "");
+    let file = served.open("file").await;
+    let [first, second] = [0, 1].map(|_| file.new_lock_owner());
+    let stopped = || std::future::ready(());
+    assert!(first.lock_until(..10, Shared, stopped()).await.unwrap());
+    second.lock(..10, Shared).await.unwrap();
+    assert!(!second.lock_until(.., Exclusive, stopped()).await.unwrap());
+    let found = conflict(&first, 0..99, Exclusive).await;
+    assert_eq!(found, Some((0..10, Shared)));
+}
+
+#[tokio::test]
 async fn locks_are_refused_over_version_3() {
     let served = LocalExport::new(Version::V3).await;
     served.write("file", "");

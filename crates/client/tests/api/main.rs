@@ -1,10 +1,14 @@
 //! The client against the flitfs server.
 
 mod async_io;
+mod connections;
+mod delegations;
 mod handles;
+mod hard;
 mod local_export;
 mod lock_owners;
 mod open;
+mod ranges;
 
 use std::io::ErrorKind;
 use std::net::TcpListener;

@@ -165,3 +165,23 @@ async fn one_lock_that_is_not_reclaimed_loses_them_all() {
     setup.restart(true);
     assert_lost(&client, &file).await;
 }
+
+#[tokio::test]
+async fn a_write_fails_if_the_server_has_revoked_the_locks_of_any_owner() {
+    let setup = RelayedServer::new();
+    let client = setup.connect().await;
+    let file = client.create_new("/file", 0o644).await.unwrap();
+    let owners = [0, 1].map(|_| file.as_open_file().new_lock_owner());
+    file.write_at(0, "unlocked").await.unwrap();
+    for (byte, owner) in (0..).zip(&owners) {
+        owner.lock(byte..=byte, Exclusive).await.unwrap();
+    }
+    file.write_at(0, "locked").await.unwrap();
+    let log = setup.relay.take_log();
+    let stateids = Vec::from_iter(log.iter().filter_map(|call| call.write_stateid));
+    assert_ne!(stateids[0].other, stateids[1].other);
+
+    setup.relay.script(|_| Action::RevokeLastLock);
+    let error = file.write_at(0, "unprotected").await.unwrap_err();
+    assert!(matches!(error.cause(), Cause::LockLost), "{error}");
+}

@@ -1,6 +1,8 @@
 //! The client over NFSv4, against the flitfs server and through a relay that brings about faults.
 
+mod connections;
 mod copies;
+mod hard;
 mod locks;
 mod relay;
 mod second_run;

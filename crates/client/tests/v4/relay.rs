@@ -26,6 +26,9 @@ pub(crate) enum Action {
     Target(u32),
     /// The call's OPEN for reading is made to ask for a delegation.
     Delegate,
+    /// The reply reports revoked state, and a TEST_STATEID rejects the last stateid before the
+    /// open's.
+    RevokeLastLock,
 }
 
 /// A COMPOUND, as far as tests care.
@@ -34,6 +37,7 @@ pub(crate) struct Call {
     /// Every operation but SEQUENCE.
     pub(crate) operations: Vec<Opcode>,
     pub(crate) sequence: Option<v4::Sequence>,
+    pub(crate) write_stateid: Option<v4::Stateid>,
 }
 
 impl Call {
@@ -203,6 +207,13 @@ impl RelayState {
                 record.extend(results.map(u32::to_be_bytes).concat());
             }
             Some((Action::Target(slot), _)) => put(record, TARGET_AT, slot),
+            Some((Action::RevokeLastLock, opcode)) => {
+                put(record, FLAGS_AT, v4::SequenceOk::ADMIN_STATE_REVOKED);
+                if opcode == Some(Opcode::TEST_STATEID) {
+                    let at = record.len() - 8;
+                    put(record, at, Status::ADMIN_REVOKED.code());
+                }
+            }
             _ => {}
         }
         true
@@ -212,6 +223,7 @@ impl RelayState {
 fn parse(mut decoder: Decoder, count: u32) -> Call {
     let mut operations = Vec::new();
     let mut sequence = None;
+    let mut write_stateid = None;
     for _ in 0..count {
         let opcode: Opcode = decoder.decode().unwrap();
         if opcode == Opcode::SEQUENCE {
@@ -219,6 +231,9 @@ fn parse(mut decoder: Decoder, count: u32) -> Call {
             continue;
         }
         operations.push(opcode);
+        if opcode == Opcode::WRITE {
+            write_stateid = Some(decoder.decode::<v4::Write>().unwrap().stateid);
+        }
         macro_rules! skip {
             ($($operation:ident)*) => {$(
                 if opcode == v4::$operation::OPCODE {
@@ -227,11 +242,12 @@ fn parse(mut decoder: Decoder, count: u32) -> Call {
             )*};
         }
         // These operations have arguments, and are not always the last of their call.
-        skip!(PutFh Lookup GetAttr SetAttr Open Create Read Write);
+        skip!(PutFh Lookup GetAttr SetAttr Open Create Read);
     }
     Call {
         operations,
         sequence,
+        write_stateid,
     }
 }
 
@@ -245,3 +261,4 @@ const SEQUENCE_BYTES: usize = 36;
 const STATUS_AT: usize = 24;
 const COUNT_AT: usize = 32;
 const TARGET_AT: usize = 72;
+const FLAGS_AT: usize = 76;

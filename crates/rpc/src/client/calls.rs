@@ -391,6 +391,9 @@ impl CallTable {
         let error = Arc::new(error);
         self.ping = None;
         self.failures += 1;
+        if self.failures > 1 {
+            self.status.is_server_away.store(true, Ordering::Relaxed);
+        }
         self.last_failure = (!is_silence).then(|| error.clone());
         let is_refused =
             !is_silence && !self.was_ever_answered && self.failures >= REFUSAL_FAILURES;

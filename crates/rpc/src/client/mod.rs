@@ -11,6 +11,7 @@ mod outage;
 mod suspension;
 #[cfg(test)]
 mod tests;
+mod thread;
 
 use std::io;
 use std::net::SocketAddr;
@@ -62,7 +63,8 @@ struct DriverHandle {
 }
 
 impl Client {
-    /// Connects, and spawns the connection's task on the current tokio runtime.
+    /// Connects, and spawns the connection's task on the current tokio runtime, unless it is to
+    /// have a thread of its own.
     ///
     /// Over TCP the source port is a privileged one if this process may bind one.
     pub async fn connect(addr: SocketAddr, config: Config) -> Result<Self, Error> {
@@ -89,7 +91,21 @@ impl Client {
         Self::start(UnixConnector(path.to_owned()), &config).await
     }
 
-    async fn start(mut connector: impl Connector, config: &Config) -> Result<Self, Error> {
+    async fn start(connector: impl Connector, config: &Config) -> Result<Self, Error> {
+        let connecting = Self::with_driver(connector, config.clone());
+        if config.has_own_thread {
+            return thread::start(connecting).await;
+        }
+        let (client, driver) = connecting.await?;
+        tokio::spawn(driver);
+        Ok(client)
+    }
+
+    /// Connects, and returns the client with the future that drives it.
+    async fn with_driver(
+        mut connector: impl Connector,
+        config: Config,
+    ) -> Result<(Self, impl Future<Output = ()> + Send), Error> {
         let requester = suspension::connect(&mut connector).await?;
         let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
         let (commands, command_receiver) = mpsc::channel(4);
@@ -111,11 +127,10 @@ impl Client {
             connector,
             requester,
             request_receiver,
-            config,
+            &config,
             handle.status.clone(),
         );
-        tokio::spawn(driver.run(command_receiver));
-        Ok(Self(Arc::new(handle)))
+        Ok((Self(Arc::new(handle)), driver.run(command_receiver)))
     }
 
     /// Calls a procedure. Any number of calls may be under way at once.
@@ -274,6 +289,8 @@ pub struct Config {
     pub calls_max: Option<NonZeroUsize>,
     /// What answers the server's calls. Without it they are refused.
     pub callbacks: Option<Arc<dyn Callbacks>>,
+    /// Whether the connection is driven by a thread of its own, which ends with the client.
+    pub has_own_thread: bool,
 }
 
 impl Default for Config {
@@ -287,6 +304,7 @@ impl Default for Config {
             padding: Padding::default(),
             calls_max: None,
             callbacks: None,
+            has_own_thread: false,
         }
     }
 }

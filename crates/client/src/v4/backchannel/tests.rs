@@ -22,11 +22,11 @@ fn backchannel() -> Backchannel {
         session: SESSION,
         sequence: 1,
         flags: 0,
-        fore: Session::CHANNEL,
+        fore: Session::channel(1),
         back: channel(usize::MAX),
     };
     let backchannel = Backchannel::default();
-    backchannel.serve(&Arc::new(Session::new(&granted, 1, 1)));
+    backchannel.serve(&Arc::new(Session::new(&granted, 1, 1, 1)));
     backchannel
 }
 

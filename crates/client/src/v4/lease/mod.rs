@@ -31,6 +31,7 @@ use crate::v4::backchannel::{Backchannel, PATH_FLAGS, REVOCATION_FLAGS};
 use crate::v4::compound::{Compound, CompoundReply, PROCEDURE};
 use crate::v4::delegations::boot_time;
 use crate::v4::session::{SequenceOutcome, Session};
+use crate::v4::slots::SLOTS_MAX;
 use crate::{Cause, Version};
 
 /// A client ID with all that the server holds under it. It outlasts restarts of the server.
@@ -230,10 +231,11 @@ impl Lease {
                         return Ok(None);
                     }
                     lost_replies += 1;
-                    if let Some(watch) = &self.connection.mtu_watch {
-                        let rpc = &self.connection.rpc;
-                        let size = call.reply_size();
-                        watch.note_lost_replies(rpc, &size, lost_replies).await;
+                    let size = call.reply_size();
+                    for (rpc, watch) in Vec::from_iter(self.connection.all()) {
+                        if let Some(watch) = watch {
+                            watch.note_lost_replies(rpc, &size, lost_replies).await;
+                        }
                     }
                     let after = self.connection.retry_timeout();
                     if !delays.pause(after).await {
@@ -263,7 +265,8 @@ impl Lease {
         }
     }
 
-    /// Calls an operation that stands alone, outside any session, over `connection`.
+    /// Calls an operation that stands alone, outside any session, over the first connection of
+    /// `connection`.
     pub(in crate::v4) async fn call_sessionless<'l>(
         &self,
         connection: &'l Connection,
@@ -271,9 +274,10 @@ impl Lease {
     ) -> Result<CompoundReply<'l>, Cause> {
         let call = Compound::new().then(operation).expecting(NAMES_BYTES_MAX);
         let message = call.encode(self.minor_version(), None);
+        let first = connection.first_only();
         let mut backoff = Backoff::default();
         loop {
-            let reply = connection
+            let reply = first
                 .send_as(
                     &connection.credential,
                     PROCEDURE,
@@ -387,8 +391,8 @@ pub(in crate::v4) const STATE_LOST_REPEATEDLY: Cause =
 
 /// How often one call may find that the server has just lost its state.
 const TRIES_MAX: usize = 8;
-/// Several times as many as a session has slots.
-const STATE_CHANGES_MAX: usize = 256;
+/// Enough to keep every slot of a session busy.
+const STATE_CHANGES_MAX: usize = SLOTS_MAX as usize;
 
 /// Linux's lease time, which is assumed until the server has told its own.
 const DEFAULT_PERIOD: Duration = Duration::from_secs(90);

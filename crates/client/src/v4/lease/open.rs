@@ -110,6 +110,7 @@ impl Mount {
         let mut checkpoint = None;
         if wants_delegation
             && access == v4::Open::READ
+            && !self.connection().rpc.is_server_away()
             && self.lease.session().await?.has_backchannel
         {
             checkpoint = self.lease.delegations().checkpoint();

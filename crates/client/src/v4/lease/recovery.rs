@@ -170,7 +170,7 @@ impl Lease {
             client: registration.client.unwrap_or_default(),
             sequence: registration.sequence,
             flags: v4::CreateSession::CONN_BACK_CHAN,
-            fore: Session::CHANNEL,
+            fore: Session::channel(self.connection.count),
             back: crate::v4::backchannel::channel(self.connection.rpc.callback_bytes_max()),
             callbacks: v4::BackchannelCtl {
                 program: callback::PROGRAM,
@@ -194,6 +194,7 @@ impl Lease {
         }
         let session = Arc::new(Session::new(
             &granted,
+            request.fore.slots,
             registration.epoch,
             connection_number,
         ));

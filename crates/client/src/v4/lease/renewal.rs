@@ -177,7 +177,11 @@ async fn end(lease: &Arc<Lease>) {
     let released = tokio::select! {
         biased;
         released = release_all(lease) => released,
-        cause = outage_of_hard_client(&lease.connection) => Err(cause),
+        cause = outage_of_hard_client(&lease.connection) => {
+            // The calls that run to completion would otherwise wait for ever.
+            lease.connection.close().await;
+            Err(cause)
+        }
     };
     if let Err(cause) = released {
         debug!("the server may remember us until our lease runs out: {cause}");
