@@ -9,7 +9,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::AtomicI32;
 use std::sync::{Arc, Weak};
 
 use flitfs_nfs::nlm::{Netobj, Status};
@@ -50,8 +50,9 @@ pub(super) struct Host {
     /// The last other state that a LOCK has claimed, and that was therefore checked.
     pub(super) checked_state: tokio::sync::Mutex<i32>,
     pub(super) restart_report: Mutex<PendingReport>,
-    /// Whether the host has called from a port that only its root user can have.
-    pub(super) is_privileged: AtomicBool,
+    /// Whether the host has called from a port that only its root user can have. This is `None`
+    /// for a host from before the restart that has yet to call.
+    pub(super) is_privileged: Mutex<Option<bool>>,
     /// The host's share reservations. Each is an open, and so counts against the limit on those.
     pub(super) shares: Mutex<HashMap<ShareKey, (Share, Stateid)>>,
     pub(super) releases: Mutex<RecentReleases>,
@@ -106,7 +107,7 @@ impl Nlm {
             nsm_state: 0.into(),
             checked_state: 0.into(),
             restart_report: Mutex::default(),
-            is_privileged: false.into(),
+            is_privileged: Mutex::default(),
             shares: Mutex::default(),
             releases: Mutex::default(),
         });
@@ -155,8 +156,7 @@ impl NlmHandler<'_> {
             .nlm
             .find_or_add_host(self.host_name(name), request.client());
         let host = host.map_err(|limit| convert::status(request, limit.into()))?;
-        host.is_privileged
-            .fetch_or(is_privileged(self.caller.peer()), SeqCst);
+        *host.is_privileged.lock().get_or_insert(false) |= is_privileged(self.caller.peer());
         Ok(host)
     }
 

@@ -173,7 +173,7 @@ impl Nlm {
 /// Whether a call from `sender` is as trustworthy as those that took the locks of `host`.
 fn is_trusted_for(sender: &Peer, host: &Host) -> bool {
     sender.addr.ip() == host.client.host
-        && (is_privileged(sender) || !host.is_privileged.load(SeqCst))
+        && (is_privileged(sender) || *host.is_privileged.lock() == Some(false))
 }
 
 /// Whether `name` is that of `host`. `sm-notify` sends a name both with and without its domain.

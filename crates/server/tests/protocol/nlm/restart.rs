@@ -116,12 +116,23 @@ fn nobody_waits_for_a_host_that_had_unlocked_or_has_rebooted() {
         let server = machine.start(3600);
         host.reconnect(&server, 0).unwrap();
         if host.state == 1 {
+            assert_eq!(host.lock(file, ALL), Status::DENIED_GRACE_PERIOD);
             host.reboot();
             host.notify(&host.name, host.state);
         }
         wait_until(|| host.lock(file, ALL) == Status::GRANTED);
         host.unlock(file, ALL);
     }
+}
+
+#[test]
+fn an_ordinary_user_cannot_announce_the_reboot_of_a_host_that_has_yet_to_reclaim() {
+    let machine = Machine::new();
+    let (mut host, file) = machine.lock_and_stop(Transport::Tcp, 90);
+    let server = machine.start(90);
+    host.reconnect(&server, 0).unwrap();
+    host.notify(&host.name, 99);
+    assert_eq!(host.reclaim(file, ALL), Status::GRANTED);
 }
 
 #[test]
