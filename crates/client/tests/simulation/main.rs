@@ -6,8 +6,10 @@
 
 mod counters;
 mod disk;
+mod environment;
 mod host;
 mod kernel;
+mod lockers;
 mod model;
 mod plan;
 mod regressions;
@@ -134,10 +136,10 @@ fn replay() {
     };
     setrlimit(Resource::Cpu, limit).unwrap();
 
-    let plan = Plan {
-        sabotage,
-        ..Plan::new(seed)
-    };
+    let mut plan = Plan::new(seed);
+    plan.sabotage = sabotage;
+    // The server cannot call back a host whose address keeps changing.
+    plan.has_lockers &= sabotage != Some(Sabotage::ReplyCache);
     let scratch = tempfile::tempdir().unwrap();
     let run = || (scenario::run(plan, scratch.path()), counters::take());
     let (digest, counts) = thread::scope(|scope| scope.spawn(run).join()).expect("the run passes");
@@ -157,7 +159,7 @@ const QUICK_SEEDS: &str = "0..64";
 const CPU_SECONDS_MAX: u64 = 60;
 const REPLAY: &str = "SIM_SEED=N SIM_LOG=debug \
     cargo test -p flitfs-client --test simulation -- --ignored --nocapture";
-const MUST_HAPPEN: [&str; 21] = [
+const MUST_HAPPEN: [&str; 25] = [
     "losses",
     "duplicates",
     "reorderings",
@@ -175,6 +177,10 @@ const MUST_HAPPEN: [&str; 21] = [
     "syncs",
     "copies",
     "locks",
+    "NLM grants",
+    "NLM reclaims",
+    "NFSv4.0 locks",
+    "NFSv4.0 reclaims",
     "stalls among other faults",
     "stalled calls",
     "calls that outlasted a stall",

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use flitfs_client::{Transport, Version};
+use flitfs_server::Provider;
 
 use crate::disk::{self, DiskFaults};
 use crate::kernel::NetworkFaults;
@@ -19,6 +20,8 @@ pub(crate) struct Plan {
     pub(crate) clients: usize,
     pub(crate) users_per_client: usize,
     pub(crate) operations_per_user: usize,
+    /// Whether an NLM client and an NFSv4.0 client take part.
+    pub(crate) has_lockers: bool,
     pub(crate) timeout: Duration,
     pub(crate) lease: Duration,
     /// Whether the server remembers who may reclaim locks.
@@ -129,6 +132,21 @@ impl Plan {
             other_stall: rng
                 .choice([None, Some(disk::Stall::Frozen), Some(disk::Stall::Hung)])
                 .unwrap(),
+            has_lockers: rng.bool(),
+        }
+    }
+
+    /// How many hosts there are, with the server.
+    pub(crate) fn hosts(&self) -> usize {
+        1 + self.clients + if self.has_lockers { 2 } else { 0 }
+    }
+
+    pub(crate) fn rdma_provider(&self) -> Option<Provider> {
+        match self.transport {
+            Transport::Roce => Some(Provider::Roce),
+            Transport::Opa => Some(Provider::Opa),
+            Transport::Iwarp => Some(Provider::Iwarp),
+            _ => None,
         }
     }
 

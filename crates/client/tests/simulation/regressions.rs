@@ -123,6 +123,7 @@ fn plan() -> Plan {
         timeout: OUTAGE / 3,
         lease: OUTAGE * 9,
         keeps_records: true,
+        has_lockers: false,
         ..Plan::new(0)
     }
 }

@@ -4,6 +4,7 @@
 use std::path::Path;
 
 use crate::kernel;
+use crate::lockers::Lockers;
 use crate::plan::Plan;
 use crate::stall::Stalled;
 use crate::user::User;
@@ -12,6 +13,7 @@ use crate::world::World;
 /// Runs `plan` on this thread, which must be new, and returns the digest of its traffic.
 pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
     let world = &mut World::new(plan.clone(), scratch);
+    let lockers = plan.has_lockers.then(|| Lockers::start(world));
     if plan.connects_during_faults {
         world.begin_faults();
     }
@@ -42,6 +44,9 @@ pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
         world.wait(plan.timeout);
     }
     let mut users = all(world, users, User::settle);
+    if let Some(lockers) = lockers {
+        lockers.stop(world);
+    }
     if let Some(stall) = plan.other_stall {
         let stalled = Stalled::begin(world, &clients, stall);
         users = all(world, users, User::work);

@@ -13,22 +13,8 @@ use flitfs_client::{Cause, Client, Error, File, Location, LockKind, Transfer, Ve
 use tokio::time::sleep;
 
 use crate::counters::count;
-use crate::disk::Disk;
+use crate::environment::Environment;
 use crate::model::{Contents, WriteOutcome};
-use crate::plan::Plan;
-
-/// What all users share.
-pub(crate) struct Environment {
-    pub(crate) plan: Plan,
-    /// The export `/main`.
-    pub(crate) disk: Arc<Disk>,
-    /// The export `/other`, which only ever stalls.
-    pub(crate) other_disk: Arc<Disk>,
-    /// Random bytes, of which every write sends a slice.
-    pub(crate) noise: Bytes,
-    /// The files in `/main/source`, which nobody changes.
-    pub(crate) sources: Vec<Bytes>,
-}
 
 pub(crate) struct User {
     environment: Arc<Environment>,
@@ -258,6 +244,7 @@ impl User {
         let pause = self.pause();
         let turn = async {
             file.lock(.., LockKind::Exclusive).await?;
+            let _holding = self.environment.clone().hold_lock();
             file.write_at(0, mark.clone()).await?;
             match file.sync().await {
                 Err(error) if matches!(error.cause(), Cause::WritesLost) => return Ok(()),

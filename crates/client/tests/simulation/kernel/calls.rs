@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::io::Read;
 use std::net::SocketAddrV4;
 use std::os::fd::RawFd;
 use std::time::Duration;
@@ -210,14 +211,42 @@ extern "C" fn shutdown(fd: RawFd, _: c_int) -> c_int {
 unsafe extern "C" fn recv(fd: RawFd, bytes: *mut u8, len: usize, _: c_int) -> isize {
     // SAFETY: there is room for `len` bytes.
     let room = unsafe { slice::from_raw_parts_mut(bytes, len) };
-    on(fd, |kernel, id| kernel.receive(id, room)) as isize
+    on(fd, |kernel, id| {
+        if !kernel.is_udp(id) {
+            return kernel.receive(id, room);
+        }
+        Ok(kernel
+            .receive_batch(id)?
+            .bytes
+            .as_slice()
+            .read(room)
+            .unwrap())
+    }) as isize
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn recvmsg(fd: RawFd, header: &mut msghdr, _: c_int) -> isize {
+    on(fd, |kernel, id| {
+        let batch = kernel.receive_batch(id)?;
+        // SAFETY: the header is the caller's.
+        Ok(unsafe { scatter(header, batch.from, &batch.bytes, &packet_info(batch.to)) })
+    }) as isize
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn send(fd: RawFd, bytes: *const u8, len: usize, _: c_int) -> isize {
+    // SAFETY: there are `len` bytes.
+    send_to(
+        fd,
+        None,
+        unsafe { slice::from_raw_parts(bytes, len) }.to_vec(),
+    )
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sendmsg(fd: RawFd, header: &msghdr, _: c_int) -> isize {
     // SAFETY: the header is the caller's.
-    let bytes = unsafe { gather(header) };
-    on(fd, |kernel, id| kernel.send(id, bytes)) as isize
+    unsafe { send_to(fd, destination(header), gather(header)) }
 }
 
 #[unsafe(no_mangle)]
@@ -225,18 +254,12 @@ unsafe extern "C" fn sendmmsg(fd: RawFd, headers: *mut mmsghdr, count: c_uint, _
     // SAFETY: there are `count` headers.
     let headers = unsafe { slice::from_raw_parts_mut(headers, count as usize) };
     on_each(fd, headers, |kernel, id, header| {
-        // SAFETY: the header is the caller's, and names an IPv4 address.
-        let (bytes, to) = unsafe {
-            (
-                gather(header),
-                header.msg_name.cast::<sockaddr_in>().read_unaligned(),
-            )
-        };
+        // SAFETY: the header is the caller's.
+        let (bytes, to) = unsafe { (gather(header), destination(header).unwrap()) };
         // SAFETY: as above.
         let segment_bytes = unsafe { segment_bytes(header) }.unwrap_or(bytes.len());
         let len = bytes.len();
         let from = kernel.socket(id).local;
-        let to = from_c(&to);
         let batch = GsoBatch {
             from,
             to,
@@ -272,13 +295,7 @@ unsafe extern "C" fn recvmmsg(
         } else {
             batch = kernel.receive_batch(id)?;
             peer = batch.from;
-            let info = [[0; 4], batch.to.ip().octets(), batch.to.ip().octets()];
-            put_control(
-                &mut control,
-                libc::SOL_IP,
-                libc::IP_PKTINFO,
-                info.as_flattened(),
-            );
+            control = packet_info(batch.to);
             if batch.bytes.len() > batch.segment_bytes {
                 let size = (batch.segment_bytes as c_int).to_ne_bytes();
                 put_control(&mut control, libc::SOL_UDP, libc::UDP_GRO, &size);
@@ -287,6 +304,13 @@ unsafe extern "C" fn recvmmsg(
         // SAFETY: the header is the caller's.
         Ok(unsafe { scatter(header, peer, &batch.bytes, &control) })
     })
+}
+
+fn send_to(fd: RawFd, to: Option<SocketAddrV4>, bytes: Vec<u8>) -> isize {
+    on(fd, |kernel, id| match kernel.is_udp(id) {
+        true => kernel.send_datagram(id, to, bytes),
+        false => kernel.send(id, bytes),
+    }) as isize
 }
 
 fn socket_of(fd: RawFd) -> Option<Id> {
@@ -377,6 +401,28 @@ unsafe fn segment_bytes(header: &msghdr) -> Option<usize> {
         }
     }
     None
+}
+
+/// # Safety
+///
+/// `header` is valid for `sendmsg`, and names an IPv4 address or none.
+unsafe fn destination(header: &msghdr) -> Option<SocketAddrV4> {
+    let name = header.msg_name.cast::<sockaddr_in>();
+    // SAFETY: as the caller promises.
+    (!name.is_null()).then(|| from_c(&unsafe { name.read_unaligned() }))
+}
+
+/// The control message that tells which address a datagram was sent to.
+fn packet_info(to: SocketAddrV4) -> Vec<u8> {
+    let info = [[0; 4], to.ip().octets(), to.ip().octets()];
+    let mut control = Vec::new();
+    put_control(
+        &mut control,
+        libc::SOL_IP,
+        libc::IP_PKTINFO,
+        info.as_flattened(),
+    );
+    control
 }
 
 fn put_control(control: &mut Vec<u8>, level: c_int, kind: c_int, data: &[u8]) {

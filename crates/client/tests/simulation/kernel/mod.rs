@@ -129,6 +129,8 @@ impl Kernel {
         for id in self.sockets_of(host) {
             let Socket { kind, local, .. } = &self.sockets[&id];
             match kind {
+                // A host's own services stay within reach.
+                _ if local.port() < FIRST_EPHEMERAL_PORT && !matches!(kind, Kind::Stream(_)) => {}
                 Kind::Udp(_) => self.network.block(*local),
                 _ => {
                     // The server may never hear of it.
@@ -183,14 +185,15 @@ impl Kernel {
     fn bind(&mut self, id: Id, mut addr: SocketAddrV4) -> Result<(), Errno> {
         let Socket { host, ref kind, .. } = self.sockets[&id];
         // A client that got RoCE's own port would drive it from another thread.
-        if host != SERVER && matches!(kind, Kind::Udp(_)) && addr.port() != 0 {
+        if host != SERVER && matches!(kind, Kind::Udp(_)) && udp::RDMA_PORTS.contains(&addr.port())
+        {
             return Err(Errno::ADDRINUSE);
         }
         if addr.ip().is_unspecified() {
             addr.set_ip(self.network.address(host));
         }
         if addr.port() == 0 {
-            addr.set_port(32768 + (id % 32768) as u16);
+            addr.set_port(FIRST_EPHEMERAL_PORT + (id % 32768) as u16);
         }
         self.socket(id).local = addr;
         Ok(())
@@ -275,3 +278,5 @@ impl Socket {
 fn flag(bits: i32, is_set: bool) -> u32 {
     if is_set { bits as u32 } else { 0 }
 }
+
+const FIRST_EPHEMERAL_PORT: u16 = 32768;

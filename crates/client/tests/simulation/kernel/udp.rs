@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddrV4;
 use std::time::Duration;
 
-use libc::{EPOLLERR, EPOLLIN};
+use libc::{EPOLLERR, EPOLLIN, EPOLLOUT};
 use rustix::io::Errno;
 
 use super::{Event, Id, Kernel, Kind, flag};
@@ -28,11 +28,38 @@ pub(super) struct Queues {
 
 impl Queues {
     pub(super) fn readiness(&self) -> u32 {
-        flag(EPOLLIN, !self.arrived.is_empty()) | flag(EPOLLERR, !self.icmp_errors.is_empty())
+        flag(EPOLLOUT, true)
+            | flag(EPOLLIN, !self.arrived.is_empty())
+            | flag(EPOLLERR, !self.icmp_errors.is_empty())
     }
 }
 
 impl Kernel {
+    pub(super) fn is_udp(&mut self, id: Id) -> bool {
+        is_udp(&self.socket(id).kind)
+    }
+
+    /// Sends to `to`, or else to the socket's peer. A full socket loses the datagram.
+    pub(super) fn send_datagram(
+        &mut self,
+        id: Id,
+        to: Option<SocketAddrV4>,
+        bytes: Vec<u8>,
+    ) -> Result<usize, Errno> {
+        let len = bytes.len();
+        let socket = self.socket(id);
+        let batch = GsoBatch {
+            from: socket.local,
+            to: to.or(socket.peer).ok_or(Errno::DESTADDRREQ)?,
+            bytes,
+            segment_bytes: len,
+        };
+        match self.send_batch(id, batch) {
+            Ok(()) | Err(Errno::AGAIN) => Ok(len),
+            Err(error) => Err(error),
+        }
+    }
+
     pub(super) fn send_batch(&mut self, id: Id, batch: GsoBatch) -> Result<(), Errno> {
         self.socket(id).check()?;
         let network = &mut self.network;
@@ -50,7 +77,13 @@ impl Kernel {
                 continue;
             }
             let mut bytes = datagram.to_vec();
-            network.corrupt(&mut bytes);
+            // Only RDMA has a check of its own.
+            if [batch.from, batch.to]
+                .iter()
+                .any(|end| RDMA_PORTS.contains(&end.port()))
+            {
+                network.corrupt(&mut bytes);
+            }
             let is_late = happens(&mut network.rng, network.faults.reordering, "reorderings");
             let delay = if is_late {
                 network.stray_delay()
@@ -133,3 +166,5 @@ fn is_udp(kind: &Kind) -> bool {
 
 /// The headers of IPv4 and UDP.
 const HEADERS_BYTES: usize = 28;
+/// The ports of RoCE and Omni-Path.
+pub(super) const RDMA_PORTS: [u16; 2] = [4791, 4793];

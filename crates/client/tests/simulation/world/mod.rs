@@ -14,18 +14,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use flitfs_client::{Client, Options, Transport, Url, Version};
+use flitfs_client::{Client, Options, Url, Version};
 use flitfs_server::fs::StateDir;
-use flitfs_server::{Builder, Clients, Export, IpNet, Provider, Server};
+use flitfs_server::{Builder, Clients, Export, IpNet, Server};
 use tokio::task::JoinHandle;
 
 use self::faults::FaultPeriod;
 use crate::counters::{count, happens};
 use crate::disk::Disk;
+use crate::environment::Environment;
 use crate::host::Host;
 use crate::kernel::{self, Network, SERVER, clock, clock::now};
 use crate::plan::{Plan, Sabotage};
-use crate::user::Environment;
 
 /// Tokio keeps a task's panic to itself, so the panic hook tells of it here.
 pub(crate) static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
@@ -49,7 +49,7 @@ impl World {
         let mut rng = Rng::with_seed(plan.detail_seed);
         let mut network = Network::new(rng.fork());
         network.changes_client_addresses = plan.sabotage == Some(Sabotage::ReplyCache);
-        kernel::boot(rng.u64(..), network, 1 + plan.clients);
+        kernel::boot(rng.u64(..), network, plan.hosts());
         flitfs_runtime::confine_to_this_thread(worker_lag);
         tracing::info!("{plan:#?}");
 
@@ -65,6 +65,7 @@ impl World {
         let lens = [rng.usize(..100), rng.usize(..10_000), longest];
         let sources = lens.map(|len| noise.slice(noise.len() - len..)).to_vec();
         disk.put("/main/source", None);
+        disk.put("/main/minor0", None);
         for (n, data) in sources.iter().enumerate() {
             disk.put(&format!("/main/source/{n}"), Some(data));
         }
@@ -76,13 +77,14 @@ impl World {
 
         let mut world = Self {
             builder: builder(&plan, scratch),
-            hosts: (0..=plan.clients).map(Host::new).collect(),
+            hosts: (0..plan.hosts()).map(Host::new).collect(),
             environment: Arc::new(Environment {
                 plan,
                 disk,
                 other_disk: Arc::new(Disk::new(rng.fork())),
                 noise,
                 sources,
+                lock_holders: 0.into(),
             }),
             rng,
             restart_at: None,
@@ -234,19 +236,14 @@ impl World {
 }
 
 fn builder(plan: &Plan, scratch: &Path) -> Builder {
-    let rdma = match plan.transport {
-        Transport::Roce => Some(Provider::Roce),
-        Transport::Opa => Some(Provider::Opa),
-        Transport::Iwarp => Some(Provider::Iwarp),
-        _ => None,
-    };
+    let rdma = plan.rdma_provider();
     let transports = [flitfs_server::Transport::Tcp].into_iter();
     let builder = Server::builder()
         .listen(Ipv4Addr::LOCALHOST.into())
         .transports(transports.chain(rdma.map(flitfs_server::Transport::Rdma)))
         .key([7; 16])
         .lease_seconds(NonZeroU16::new(plan.lease.as_secs() as u16).unwrap());
-    if plan.version == Version::V3 || !plan.keeps_records {
+    if plan.version == Version::V3 && !plan.has_lockers || !plan.keeps_records {
         return builder;
     }
     let state = StateDir::open(scratch, Some(&scratch.join("state")), true).unwrap();
