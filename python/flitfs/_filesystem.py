@@ -56,6 +56,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         uid: int | None = None,
         gid: int | None = None,
         timeout: float | None = None,
+        connections: int | None = None,
         auto_mkdir: bool = False,
         **fsspec_options: object,
     ) -> None:
@@ -79,6 +80,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 "uid": uid,
                 "gid": gid,
                 "timeout": timeout,
+                "connections": connections,
             }
         )
         self._tree = RemoteTree(self._servers)

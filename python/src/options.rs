@@ -19,7 +19,8 @@ impl Options {
         let mut options = flitfs_client::Options::default();
         for (name, value) in given.iter().filter(|(_, value)| !value.is_none()) {
             let name: String = name.extract()?;
-            let wrong = |wanted| PyValueError::new_err(format!("{name} is {value:?}; {wanted}"));
+            let wrong =
+                |wanted: &str| PyValueError::new_err(format!("{name} is {value:?}; {wanted}"));
             let port = || {
                 let port = value.extract().map(NonZeroU16::get);
                 port.map_err(|_: PyErr| wrong("give a port from 1 to 65535"))
@@ -46,6 +47,12 @@ impl Options {
                 "mount_port" => options.mount_port = Some(port()?),
                 "uid" => options.uid = Some(id()?),
                 "gid" => options.gid = Some(id()?),
+                "connections" => {
+                    let most = flitfs_client::Options::CONNECTIONS_MAX;
+                    let count = value.extract().ok().filter(|it| (1..=most).contains(it));
+                    let wanted = format!("give a number from 1 to {most}");
+                    options.connections = count.ok_or_else(|| wrong(&wanted))?;
+                }
                 "timeout" => {
                     let seconds = value.extract::<f64>().ok();
                     let seconds = seconds.filter(|&it| it > 0.0 && it <= TIMEOUT_SECONDS_MAX);

@@ -76,7 +76,8 @@ def test_a_server_that_is_down_is_not_taken_for_an_empty_one(fs):
 
 
 def test_bad_arguments_are_named(server, fs):
-    for name, value in dict(transport="udp", nfs_version=4, uid=-1, timeout=0, udp_port=0).items():
+    wrong = dict(transport="udp", nfs_version=4, uid=-1, timeout=0, udp_port=0, connections=17)
+    for name, value in wrong.items():
         with pytest.raises(ValueError, match=name):
             fsspec.filesystem("nfs", **{name: value})
     with pytest.raises(TypeError, match="trnasport"):

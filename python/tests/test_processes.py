@@ -9,8 +9,11 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from conftest import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -18,6 +21,30 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def remembered_clients(server):
     """How many NFSv4 clients the server would wait for after a restart."""
     return len(list((server.home / "state").glob("clients-*/" + "?" * 32)))
+
+
+def connection_threads():
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # The thread may have ended meanwhile.
+            names.append((thread / "comm").read_text())
+    return names.count("flitfs-conn\n")
+
+
+def test_several_connections_have_threads_of_their_own_in_each_process(server):
+    fs = server.fs(transport="tcp", connections=3)
+    url, data = server.file("file", (8 << 20) + 1)
+
+    def read():
+        assert fs.cat(url) == data
+        wait_until(lambda: connection_threads() == 3)
+
+    read()
+    child = multiprocessing.get_context("fork").Process(target=read)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    read()
 
 
 def read_twice(fs, url, file, barrier, digests):

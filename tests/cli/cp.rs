@@ -37,6 +37,8 @@ fn a_tree_goes_up_across_and_down_unchanged() {
         }
         here.ok("cp -r @/tree @/twin --max-calls 1");
         assert!(here.snapshot("export/twin") == original);
+        here.ok("cp -r @/tree spread --connections 3");
+        assert!(here.snapshot("spread") == original);
         let far = there.url("/far").into_string().unwrap();
         here.ok(&format!("cp -r @/tree {far} --transport auto"));
         assert!(there.snapshot("export/far") == original);

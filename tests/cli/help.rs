@@ -96,6 +96,7 @@ fn output_of(args: &[impl AsRef<std::ffi::OsStr>]) -> String {
 
 const CONNECTION_OPTIONS: &[&str] = &[
     "--capture",
+    "--connections",
     "--gid",
     "--lid",
     "--max-calls",
