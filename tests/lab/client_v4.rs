@@ -8,7 +8,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
-use flitfs_client::{Cause, Client, LockKind, Options, Transport, Url};
+use flitfs_client::mount::Stability;
+use flitfs_client::{Access, Cause, Client, LockKind, Options, Transport, Url};
+use flitfs_test_support::until;
 
 use crate::harness::{
     Checked, Lab, Link, PROJECT, USUAL_LIMIT_KIB, User, give_to_user, host_script, write_pattern,
@@ -141,6 +143,35 @@ lab_tests! {
         lab.run(NO_CLIENTS);
     }
 
+    fn several_connections_share_a_session_through_a_restart_of_nfsd() {
+        let lab = take(Link::ROCE);
+        write_pattern(&lab.scratch().join("file"), 40 << 20);
+        let restart = format!("await test_size; {}", script!("restart-nfsd"));
+        let restart = format!("test_size() {{ [[ $(find /export -size +17M) ]]; }}; {restart}");
+        let url = lab.url("/export/file");
+        let log = thread::scope(|scope| {
+            scope.spawn(|| lab.run(&restart));
+            run(&lab, "cp", &["--connections", "4", "file", &url])
+        });
+        assert!(log.contains("using 4 connections") && log.contains("has restarted"), "{log}");
+        run(&lab, "cp", &["--connections", "4", "--nfs-version", "3", &url, "back"]);
+        host_script(lab.scratch(), "cmp file back");
+        lab.run(NO_CLIENTS);
+    }
+
+    fn nfsd_recalls_a_delegation_from_one_connection() {
+        with_connections(Link::ROCE, 1, delegations_are_recalled);
+    }
+
+    fn nfsd_recalls_a_delegation_from_several_connections() {
+        with_connections(Link::TCP, 3, async |client| {
+            let privileged = "ss -Htn state established sport = 2049 and dport lt 1024";
+            guest(&format!("await eval '(($({privileged} | wc -l) == 3))'")).await;
+            guest("same \"$(ls /proc/fs/nfsd/clients | wc -l)\" 1").await;
+            delegations_are_recalled(client).await;
+        });
+    }
+
     fn a_sync_that_filled_the_disk_is_resumed() {
         let lab = take(Link::TCP);
         write_pattern(&lab.scratch().join("file"), 14 << 20);
@@ -249,6 +280,76 @@ fn trees_are_copied(link: Link) {
     lab.run(&format!("[[ ! -e /export/4.1/a ]]; {NO_CLIENTS}"));
 }
 
+async fn delegations_are_recalled(client: &Client) {
+    guest("cd /export; for name in recalled returned closed; do echo contents >$name; done").await;
+    let mount = client.mount();
+    let delegated = async |name: &str| {
+        let node = mount.lookup(mount.root(), name.as_ref()).await.unwrap();
+        let file = mount.open_unchecked(node.handle);
+        let mut delegation = None;
+        // nfsd grants none until it has tried the backchannel.
+        until(async || {
+            delegation = file.open_now(Access::Read, true).await.unwrap().delegation;
+            delegation.is_some()
+        })
+        .await;
+        (file, delegation.unwrap())
+    };
+    let count = "same \"$(cat /proc/fs/nfsd/clients/*/states | grep -c 'type: deleg')\"";
+    let (file, recalled) = delegated("recalled").await;
+    let (_file, returned) = delegated("returned").await;
+    let (_file, closed) = delegated("closed").await;
+    guest(&format!("{count} 3")).await;
+    assert!(recalled.is_held());
+
+    // Unless the client returns the delegation, the write waits for a whole lease.
+    guest(&format!("echo new >/export/recalled; {count} 2")).await;
+    assert!(!recalled.is_held() && returned.is_held());
+    assert_eq!(file.read(0, 9).await.unwrap(), "new\n");
+    returned.give_back().await;
+    guest(&format!("{count} 1")).await;
+    assert!(closed.is_held());
+    ranges_are_changed(client, "/export").await;
+    client.close().await;
+}
+
+/// Copies, allocates and deallocates ranges of a new file in `dir`.
+pub(crate) async fn ranges_are_changed(client: &Client, dir: &str) {
+    let source = client
+        .create_new(format!("{dir}/source"), 0o644)
+        .await
+        .unwrap();
+    source.write_at(0, "0123456789").await.unwrap();
+    let file = client
+        .mount()
+        .open_unchecked(source.as_open_file().handle());
+    assert_eq!(
+        file.open_now(Access::Read, true)
+            .await
+            .unwrap()
+            .metadata
+            .size,
+        10
+    );
+
+    let target = client
+        .create_new(format!("{dir}/target"), 0o644)
+        .await
+        .unwrap();
+    let target = target.as_open_file();
+    // A server may decline to copy.
+    if target.copy_range(&file, 2..6, 1).await.unwrap() == 0 {
+        target
+            .write(1, "2345".into(), Stability::Unstable)
+            .await
+            .unwrap();
+    }
+    target.commit().await.unwrap();
+    target.allocate(0..7).await.unwrap();
+    target.deallocate(2..4).await.unwrap();
+    assert_eq!(target.read(0, 99).await.unwrap(), "\x002\0\x005\0\0");
+}
+
 /// nfsd asks for 2 credits in its callbacks, and grants 64 in its replies.
 async fn a_callback_in_a_transfer(client: &Client) {
     guest(&format!(
@@ -291,6 +392,10 @@ async fn a_callback_in_a_transfer(client: &Client) {
 /// Runs `test` with a client of the library. The client must be at the host's end of the link, so
 /// the current test is run again in that network namespace.
 fn with_library(link: Link, test: impl AsyncFnOnce(&Client)) {
+    with_connections(link, 1, test);
+}
+
+fn with_connections(link: Link, connections: usize, test: impl AsyncFnOnce(&Client)) {
     let Ok(url) = env::var("LAB_URL") else {
         let lab = take(link);
         let this = env::current_exe().unwrap();
@@ -305,8 +410,10 @@ fn with_library(link: Link, test: impl AsyncFnOnce(&Client)) {
     let mut options = Options::default();
     options.transport = Some(match link.transport {
         "roce" => Transport::Roce,
+        "tcp" => Transport::Tcp,
         _ => Transport::Iwarp,
     });
+    options.connections = connections;
     options.timeout = Duration::from_secs(120);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().build().unwrap().block_on(async {

@@ -1,10 +1,13 @@
 //! Every client command against the servers of other projects, beside a local directory.
 
 use std::path::Path;
-use std::{env, fs};
+use std::{env, fs, iter, thread};
 
+use flitfs_client::{Client, Options, Url, Version};
 use tempfile::TempDir;
+use tokio::task::JoinSet;
 
+use crate::client_v4::ranges_are_changed;
 use crate::harness::{FLITFS, Lab, Link, PROJECT, host_script};
 
 lab_tests! {
@@ -34,20 +37,39 @@ lab_tests! {
     }
 
     fn every_command_works_against_ganesha() {
-        in_namespaces(&format!(
-            "mkdir -p /run/rpcbind /run/bench/export
-            mount --bind export /run/bench/export
-            # Without an IPv6 address, Ganesha rejects Bind_Addr.
-            ip address add fd00::1/128 dev lo
-            rpcbind
-            ganesha.nfsd -F -f {PROJECT}/bench/ganesha.conf -L STDERR -p /run/ganesha.pid &
-            await is_listening 12049; await is_listening 12048
-            # Ganesha ignores the times that it is given for a symlink.
+        with_ganesha(
+            "# Ganesha ignores the times that it is given for a symlink.
             types_with_times=f
             url=nfs://127.0.0.1:12049/run/bench/export version=3 every_command
             url=nfs://127.0.0.1:12049/bench version=4.1 every_command
             url=nfs://127.0.0.1:12049/bench version=4.2 every_command"
-        ));
+        );
+    }
+
+    /// The test runs itself again, in Ganesha's namespaces.
+    fn the_library_works_against_ganesha_over_several_connections() {
+        let Ok(url) = env::var("GANESHA_URL") else {
+            let this = env::current_exe().unwrap();
+            let name = thread::current().name().unwrap().to_owned();
+            return with_ganesha(&format!(
+                "GANESHA_URL=nfs://127.0.0.1:12049/bench {this:?} --ignored --exact {name} |
+                  tee >(cat >&2) | grep ' 1 passed'"
+            ));
+        };
+        let mut options = Options::default();
+        options.nfs_version = Some(Version::V4_2);
+        options.connections = Options::CONNECTIONS_MAX;
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime.enable_all().build().unwrap().block_on(async {
+            let client = Client::connect(&Url::parse(url).unwrap(), &options).await.unwrap();
+            let mut calls = JoinSet::new();
+            for (name, client) in (0..200).zip(iter::repeat(client.clone())) {
+                calls.spawn(async move { client.create_dir(format!("/bench/{name}"), 0o755).await.unwrap() });
+            }
+            calls.join_all().await;
+            ranges_are_changed(&client, "/bench").await;
+            client.close().await;
+        });
     }
 
     fn every_command_works_against_nfsd() {
@@ -61,6 +83,21 @@ lab_tests! {
             url = lab.url("/export"),
         ));
     }
+}
+
+/// Runs `script` while Ganesha serves `export` on port 12049.
+#[track_caller]
+fn with_ganesha(script: &str) {
+    in_namespaces(&format!(
+        "mkdir -p /run/rpcbind /run/bench/export
+        mount --bind export /run/bench/export
+        # Without an IPv6 address, Ganesha rejects Bind_Addr.
+        ip address add fd00::1/128 dev lo
+        rpcbind
+        ganesha.nfsd -F -f {PROJECT}/bench/ganesha.conf -L STDERR -p /run/ganesha.pid &
+        await is_listening 12049; await is_listening 12048
+        {script}"
+    ));
 }
 
 /// The command that serves `export` on port 12049.
