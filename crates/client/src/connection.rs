@@ -11,6 +11,7 @@ use flitfs_rpc::client::{Callbacks, Delivery, Reply, ReplySize};
 use flitfs_rpc::rpcrdma::Header;
 use flitfs_rpc::{self as rpc, AuthStatus, CallHeader, Procedure, Refusal};
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
@@ -124,7 +125,8 @@ impl Connection {
         let credential = credential.wire();
         let reply = match self.set.get() {
             Some(set) => {
-                Box::pin(set.call(procedure, credential, arguments.to_message(), size)).await
+                let call = set.call(procedure, credential, arguments.to_message(), size);
+                call.boxed().await
             }
             None => {
                 let watch = self.mtu_watch.as_deref();

@@ -21,6 +21,7 @@ use flitfs_rpc::client::{Client, Config, Delivery, Reply, ReplySize};
 use flitfs_rpc::rdma::Counters;
 use flitfs_rpc::{self as rpc, Credential, Procedure};
 use flitfs_xdr::{Encode, Message};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep};
@@ -328,7 +329,8 @@ pub(crate) async fn call(
     match watch {
         Some(watch) if watch.is_needed() => {
             let arguments = arguments.to_message();
-            Box::pin(watch.call(rpc, procedure, credential, arguments, size)).await
+            let call = watch.call(rpc, procedure, credential, arguments, size);
+            call.boxed().await
         }
         _ => rpc.call(procedure, credential, arguments, size).await,
     }

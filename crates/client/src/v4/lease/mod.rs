@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Operation, SessionId, Status};
 use flitfs_rpc as rpc;
+use futures_util::FutureExt;
 use open::OpenOwner;
 use parking_lot::Mutex;
 use recovery::Registration;
@@ -119,7 +120,7 @@ impl Lease {
     pub(in crate::v4) async fn session(self: &Arc<Self>) -> Result<Arc<Session>, Cause> {
         match self.usable_session() {
             Some(session) => Ok(session),
-            None => self.recover().await,
+            None => self.recover().boxed().await,
         }
     }
 
@@ -234,7 +235,10 @@ impl Lease {
                     let size = call.reply_size();
                     for (rpc, watch) in Vec::from_iter(self.connection.all()) {
                         if let Some(watch) = watch {
-                            watch.note_lost_replies(rpc, &size, lost_replies).await;
+                            watch
+                                .note_lost_replies(rpc, &size, lost_replies)
+                                .boxed()
+                                .await;
                         }
                     }
                     let after = self.connection.retry_timeout();

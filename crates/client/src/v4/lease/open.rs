@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use flitfs_nfs::v4::{self, Claim, Delegation, Stateid};
+use futures_util::FutureExt;
 use parking_lot::{Mutex, MutexGuard};
 use tracing::debug;
 
@@ -69,7 +70,8 @@ impl LazyOpen {
     pub(crate) async fn confirm_locks(&self) -> Result<(), Cause> {
         if let Some(owner) = self.owner.get().filter(|it| it.state().has_locks()) {
             // Boxed, since the call is rare and would enlarge the future of every read and write.
-            Box::pin(owner.test_stateids()).await?;
+            // Hiding its type also keeps callers within the compiler's recursion limit.
+            owner.test_stateids().boxed().await?;
         }
         self.check_locks()
     }
@@ -323,7 +325,7 @@ impl OpenOwner {
             answer.epoch >= state.epoch && state.lose(stateid)
         };
         if was_in_use {
-            self.lease.free_stateid(stateid).await?;
+            self.lease.free_stateid(stateid).boxed().await?;
         }
         Ok(())
     }
