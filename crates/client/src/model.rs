@@ -279,7 +279,7 @@ impl From<Stability> for v4::Stability {
 }
 
 /// A write verifier or a create verifier.
-pub(crate) type Verifier = [u8; 8];
+pub type Verifier = [u8; 8];
 
 /// What a READ call is to return.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -298,10 +298,12 @@ pub(crate) struct ReadResult {
 
 /// The reply to a WRITE.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct WriteResult {
-    pub(crate) count: usize,
+#[non_exhaustive]
+pub struct WriteResult {
+    /// How many bytes were written.
+    pub count: usize,
     /// The write verifier, if the data still needs a COMMIT.
-    pub(crate) uncommitted: Option<Verifier>,
+    pub uncommitted: Option<Verifier>,
 }
 
 impl WriteResult {

@@ -191,6 +191,28 @@ impl OpenFile {
         self.finish_commit(self.send_commit().await?)
     }
 
+    /// Sends one WRITE, for the start of `data`. This and [`Self::commit_once`] are for a caller that
+    /// keeps its data until it is safe, and compares the verifiers itself. [`Self::commit`] knows
+    /// nothing of such a write.
+    pub async fn write_once(
+        &self,
+        offset: u64,
+        data: &Bytes,
+        stability: Stability,
+    ) -> Result<WriteResult, Cause> {
+        self.check(Access::Write).await?;
+        let written = self
+            .mount()
+            .write_once(self.open_ref(), offset, data, stability);
+        written.await
+    }
+
+    /// Sends COMMIT. The finished writes that got the same verifier are then on stable storage, and
+    /// any others must be sent again.
+    pub async fn commit_once(&self) -> Result<Verifier, Cause> {
+        either!(self.mount(), mount => mount.commit(self.handle()).await)
+    }
+
     /// Cuts the file off at `size` bytes, or fills it up to there with zeros.
     pub async fn set_len(&self, size: u64) -> Result<(), Cause> {
         self.check(Access::Write).await?;

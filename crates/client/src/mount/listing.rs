@@ -92,6 +92,12 @@ impl Listing {
         }
     }
 
+    /// Whether a READDIR is under way. A listing sends one when it is polled after the last entry of
+    /// a reply, so a caller that caches attributes can tell how old they are.
+    pub fn is_reading_page(&self) -> bool {
+        self.reading.is_some()
+    }
+
     pub(crate) fn dir(&self) -> Handle {
         self.dir
     }

@@ -81,7 +81,8 @@ pub use crate::cookie::Cookie;
 pub use crate::credential::Credential;
 use crate::model::{Export, TARGET_BYTES_MAX};
 pub use crate::model::{
-    Handle, Limits, LockConflict, Node, SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
+    Handle, Limits, LockConflict, Node, SetAttributes, SetTime, SpecialFile, Stability, Verifier,
+    WriteResult, XattrMode,
 };
 use crate::{Cause, Metadata, Usage, Version, v3, v4};
 
