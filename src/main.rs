@@ -10,6 +10,7 @@ mod df;
 mod ls;
 mod manual;
 mod mkdir;
+mod mount;
 mod mv;
 mod output;
 mod parse;
@@ -54,6 +55,8 @@ enum Command {
     Serve(serve::Args),
     /// Show the exports, clients and locks of the server on this machine
     Status(status::Args),
+    /// Mount a directory of a server, without root
+    Mount(WithServer<mount::Args>),
     /// List a directory
     Ls(WithServer<ls::Args>),
     /// Show a file's attributes
@@ -89,6 +92,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
+        Command::Mount(command) => command.run(),
         Command::Ls(command) => command.run(),
         Command::Stat(command) => command.run(),
         Command::Df(command) => command.run(),

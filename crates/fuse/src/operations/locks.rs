@@ -1,0 +1,119 @@
+//! Taking, testing and releasing locks.
+//!
+//! A lock is also a point at which caches agree (RFC 8881 §10.3.2). What was written goes to the
+//! server before an unlock, and what was cached is dropped after a lock.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use flitfs_client::mount::LockConflict;
+use flitfs_client::{Cause, LockKind, Version};
+use fuser::{FileHandle, LockType};
+use rustix::io::Errno;
+
+use super::{FileSystem, Open, is_errno, run_to_completion};
+use crate::Result;
+use crate::file::Locker;
+use crate::interrupt::Interrupt;
+
+pub(crate) struct LockRequest {
+    pub(crate) fh: FileHandle,
+    pub(crate) locker: Locker,
+    pub(crate) range: Range<u64>,
+    pub(crate) lock_type: LockType,
+}
+
+impl FileSystem {
+    /// With `wait`, waits for the lock until that is interrupted.
+    pub(crate) async fn setlk(
+        self: Arc<Self>,
+        request: LockRequest,
+        wait: Option<Interrupt>,
+    ) -> Result<()> {
+        let open = self.opens.get(request.fh)?;
+        let Some(kind) = request.kind() else {
+            return run_to_completion(async move {
+                open.file.writeback.commit().await;
+                open.file.locks.unlock(request.locker, request.range).await
+            })
+            .await;
+        };
+        self.check_has_locks()?;
+        if kind == LockKind::Exclusive {
+            open.file.return_delegation().await;
+        }
+        // An exclusive lock may be about to become a shared one.
+        open.file.writeback.commit().await;
+        match acquire(&open, request, kind, wait).await {
+            // This is flock(2), which the kernel allows on any open file, but NFS does not.
+            Err(cause) if !open.can_write && kind == LockKind::Exclusive && is_refusal(&cause) => {
+                return Err(Errno::BADF.into());
+            }
+            acquired => acquired?,
+        }
+        if !open.file.is_delegated() {
+            // An unchanged change attribute would prove nothing, so soon after another's write.
+            open.file.drop_readahead();
+            self.refresh(&open).await?;
+            self.drop_outdated_pages(open.id).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn getlk(
+        self: Arc<Self>,
+        request: LockRequest,
+    ) -> Result<Option<LockConflict>> {
+        self.check_has_locks()?;
+        let kind = request.kind().ok_or(Errno::INVAL)?;
+        let open = self.opens.get(request.fh)?;
+        let locks = &open.file.locks;
+        locks.releases.wait().await;
+        let owner = locks.owner(request.locker, request.fh, &open.server_open);
+        owner.test_lock(request.range, kind).await
+    }
+
+    fn check_has_locks(&self) -> Result<()> {
+        if self.mount.version() == Version::V3 {
+            return Err(Cause::NoLocks);
+        }
+        Ok(())
+    }
+}
+
+impl LockRequest {
+    fn kind(&self) -> Option<LockKind> {
+        match self.lock_type {
+            LockType::Read => Some(LockKind::Shared),
+            LockType::Write => Some(LockKind::Exclusive),
+            LockType::Unlock => None,
+        }
+    }
+}
+
+async fn acquire(
+    open: &Open,
+    request: LockRequest,
+    kind: LockKind,
+    wait: Option<Interrupt>,
+) -> Result<()> {
+    let locks = &open.file.locks;
+    locks.releases.wait().await;
+    let owner = locks.owner(request.locker, request.fh, &open.server_open);
+    let range = request.range;
+    match wait {
+        Some(interrupt)
+            if !locks
+                .wait_for(&owner, range.clone(), kind, &interrupt)
+                .await? =>
+        {
+            Err(Errno::INTR.into())
+        }
+        None if !owner.try_lock(range, kind).await? => Err(Errno::AGAIN.into()),
+        _ => Ok(()),
+    }
+}
+
+fn is_refusal(cause: &Cause) -> bool {
+    is_errno(cause, Errno::ACCESS) || is_errno(cause, Errno::ROFS)
+}

@@ -1,0 +1,111 @@
+//! Finding the file that a name leads to, and giving it to the kernel.
+
+use std::ffi::{OsStr, OsString};
+use std::sync::Arc;
+use std::time::Duration;
+
+use flitfs_client::mount::Node;
+use fuser::INodeNo;
+use rustix::io::Errno;
+
+use super::{Attr, Caller, Entry, FileSystem, is_errno};
+use crate::Result;
+use crate::convert::NO_FILE;
+use crate::moment::Moment;
+
+impl FileSystem {
+    pub(crate) async fn lookup(
+        self: Arc<Self>,
+        caller: Caller,
+        dir: INodeNo,
+        name: OsString,
+    ) -> Result<Entry> {
+        if let Some((node, asked_at)) = self.cached_name(&caller, dir, &name) {
+            return self.entry(dir, &name, &node, asked_at);
+        }
+        let asked_at = Moment::now();
+        let Some(node) = self.find(&caller, dir, &name).await? else {
+            return Ok(Entry {
+                attr: Attr {
+                    attr: NO_FILE,
+                    ttl: Duration::ZERO,
+                },
+                ttl: self.name_ttl(dir, asked_at),
+            });
+        };
+        self.cache_name(&caller, dir, &name, node, asked_at);
+        self.entry(dir, &name, &node, asked_at)
+    }
+
+    pub(crate) fn forget(&self, id: INodeNo, lookups: u64) {
+        self.inodes.lock().forget(id, lookups);
+    }
+
+    /// Asks the server what `name` leads to, if anything.
+    pub(super) async fn find(
+        &self,
+        caller: &Caller,
+        dir: INodeNo,
+        name: &OsStr,
+    ) -> Result<Option<Node>> {
+        match caller.mount.lookup(self.handle(dir)?, name).await {
+            Err(cause) if is_errno(&cause, Errno::NOENT) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// Makes the entry for a name, which counts as one lookup of its file. The kernel must be given it.
+    pub(super) fn entry(
+        &self,
+        dir: INodeNo,
+        name: &OsStr,
+        node: &Node,
+        asked_at: Moment,
+    ) -> Result<Entry> {
+        let id = {
+            let mut inodes = self.inodes.lock();
+            let id = inodes.look_up(node)?;
+            inodes.locate(id, dir, name);
+            id
+        };
+        let mut attr = self.attr(&self.record(id, node.metadata, asked_at)?);
+        // The kernel must ask for the inode number of a displaced file.
+        if attr.attr.ino != id {
+            attr.attr.ino = id;
+            attr.ttl = Duration::ZERO;
+        }
+        let ttl = self.name_ttl(dir, asked_at);
+        Ok(Entry { attr, ttl })
+    }
+
+    pub(super) fn cache_name(
+        &self,
+        caller: &Caller,
+        dir: INodeNo,
+        name: &OsStr,
+        node: Node,
+        asked_at: Moment,
+    ) {
+        if let Some(user) = &caller.user {
+            self.names.insert(user, dir, name, node, asked_at);
+        }
+    }
+
+    fn cached_name(&self, caller: &Caller, dir: INodeNo, name: &OsStr) -> Option<(Node, Moment)> {
+        let (node, asked_at) = self.names.get(caller.user.as_ref()?, dir, name)?;
+        let inodes = self.inodes.lock();
+        // A directory's attributes matter little to a path that leads through it.
+        let is_unchanged = |id| node.metadata.is_dir() || !inodes.has_changed_since(id, asked_at);
+        let is_valid = !self.time_left(asked_at).is_zero()
+            && !inodes.has_changed_since(dir, asked_at)
+            && inodes.find(&node).is_some_and(is_unchanged);
+        is_valid.then_some((node, asked_at))
+    }
+
+    fn name_ttl(&self, dir: INodeNo, asked_at: Moment) -> Duration {
+        if self.options.allow_other || self.inodes.lock().has_changed_since(dir, asked_at) {
+            return Duration::ZERO;
+        }
+        self.time_left(asked_at)
+    }
+}
