@@ -14,6 +14,7 @@ use flitfs_xdr::{Decode, Decoder, Encode, Message};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use crate::connection_set::{ConnectionSet, Member};
@@ -38,6 +39,8 @@ pub struct Connection {
     set: Arc<OnceLock<ConnectionSet>>,
     /// How many connections there are to be.
     pub(crate) count: usize,
+    /// Bounds the exclusive creates that are under way.
+    pub(crate) exclusive_creates: Arc<Semaphore>,
     /// The runtime for work in the background.
     pub(crate) runtime: Handle,
 }
@@ -58,6 +61,7 @@ impl Connection {
             is_silent: Arc::default(),
             callbacks,
             mtu_watch: None,
+            exclusive_creates: Arc::new(Semaphore::new(EXCLUSIVE_CREATES_MAX)),
             runtime: Handle::current(),
         }
     }
@@ -85,6 +89,21 @@ impl Connection {
         work: impl Future<Output = T> + Send + 'static,
     ) -> RunToCompletion<T> {
         RunToCompletion::new(self.runtime.clone(), work)
+    }
+
+    /// Like [`Self::run_to_completion`], but `work` begins only once it has one of the `permits`, so
+    /// that dropped calls cannot pile up in an outage.
+    pub(crate) async fn run_bounded<T: 'static>(
+        &self,
+        permits: &Arc<Semaphore>,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> T {
+        let permit = permits.clone().acquire_owned().await;
+        let work = async move {
+            let _permit = permit;
+            work.await
+        };
+        self.run_to_completion(work).await
     }
 
     /// Fails if the server has just stayed silent for a whole timeout. Cleaning up after that would
@@ -348,6 +367,7 @@ pub(crate) fn decode<'r, T: Decode<'r>>(reply: &'r Reply) -> Result<T, Cause> {
     Ok(reply.decode()?)
 }
 
+const EXCLUSIVE_CREATES_MAX: usize = 256;
 const PAUSE_MIN: Duration = Duration::from_millis(20);
 const PAUSE_MAX: Duration = Duration::from_secs(1);
 

@@ -64,7 +64,10 @@ impl Mount {
                     let name = NameInDir::new(dir, &name)?;
                     mount.create_exclusive(name, mode).await
                 };
-                return self.connection().run_to_completion(create).await;
+                let connection = self.connection();
+                return connection
+                    .run_bounded(&connection.exclusive_creates, create)
+                    .await;
             }
         };
         let name = NameInDir::new(dir, name)?;

@@ -4,7 +4,7 @@ use std::io::{Read, Seek};
 use std::sync::Arc;
 use std::time::Duration;
 
-use flitfs_client::mount::Stability;
+use flitfs_client::mount::{Creation, Stability};
 use flitfs_client::{Access, LockKind, Options, Transport, Version};
 use flitfs_test_support::until;
 use futures_util::FutureExt;
@@ -59,6 +59,8 @@ async fn dropped_calls_do_not_pile_up_and_the_client_closes_in_an_outage() {
                 .is_none()
         );
         assert!(owner.lock(.., LockKind::Shared).now_or_never().is_none());
+        let create = mount.create(mount.root(), "new".as_ref(), 0o644, Creation::Exclusive);
+        assert!(create.now_or_never().is_none());
         tokio::task::yield_now().await;
     }
     let tasks = || Handle::current().metrics().num_alive_tasks();

@@ -124,18 +124,12 @@ impl Lease {
         }
     }
 
-    /// Does `work`, which opens, locks or unlocks, to its end once it has begun. It waits to begin
-    /// while much other such work is under way, so that dropped calls cannot pile up in an outage.
+    /// Does `work`, which opens, locks or unlocks, to its end once it has begun.
     pub(in crate::v4) async fn change_state<T: 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> T {
-        let permit = self.state_changes.clone().acquire_owned().await;
-        let work = async move {
-            let _permit = permit;
-            work.await
-        };
-        self.connection.run_to_completion(work).await
+        self.connection.run_bounded(&self.state_changes, work).await
     }
 
     /// The tries that a call gets while the server rejects its stateids. A hard client counts anew
