@@ -1,14 +1,22 @@
-//! What to do about the client's errors, in terms of this command's options.
+//! What to do about the errors of the client and the mount, in terms of this command's options.
 //!
 //! The library reports a cause as a value, and its message names no option.
 
+use std::io::ErrorKind;
+
 use flitfs_client::{Cause, Error};
+use flitfs_fuse::MountError;
 
 /// An error and its sources in one line, with advice after each that comes from the client.
 pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
-    let texts = anyhow::Chain::new(error).map(|error| match error.downcast_ref::<Error>() {
-        Some(error) => append(error, error.cause()),
-        None => error.to_string(),
+    let texts = anyhow::Chain::new(error).map(|error| {
+        if let Some(error) = error.downcast_ref::<Error>() {
+            append(error, error.cause())
+        } else if let Some(advice) = error.downcast_ref().and_then(mount_advice) {
+            format!("{error}; {advice}")
+        } else {
+            error.to_string()
+        }
     });
     Vec::from_iter(texts).join(": ")
 }
@@ -54,6 +62,32 @@ fn advice(cause: &Cause) -> Option<String> {
         Cause::Denied(_) => "check the owner and mode on the server, or --uid and --gid".into(),
         Cause::NotRecursive => "use -r to copy it".into(),
         Cause::WriteProtected => "use -f to replace it".into(),
+        _ => return None,
+    })
+}
+
+fn mount_advice(error: &MountError) -> Option<&'static str> {
+    Some(match error {
+        MountError::Device(error) if error.kind() == ErrorKind::PermissionDenied => {
+            "ask the administrator to let you read and write it (chmod 666 /dev/fuse)"
+        }
+        MountError::Device(_) => {
+            "ask the administrator to load FUSE (modprobe fuse), or give a container the device \
+             (--device /dev/fuse)"
+        }
+        MountError::NoHelper => {
+            "ask the administrator to install the package fuse3, or mount for one command, which \
+             needs none: flitfs mount URL DIR -- COMMAND"
+        }
+        MountError::HelperUnprivileged => {
+            "ask the administrator to let it run set-user-ID root, or mount for one command, \
+             which does without it: flitfs mount URL DIR -- COMMAND"
+        }
+        MountError::AllowOtherRefused => {
+            "leave out --allow-other, or ask the administrator to add the line user_allow_other \
+             to /etc/fuse.conf"
+        }
+        MountError::NotOwnDirectory => "mount on a directory of your own",
         _ => return None,
     })
 }

@@ -7,6 +7,7 @@ mod cat;
 mod connection_args;
 mod cp;
 mod df;
+mod limits;
 mod ls;
 mod manual;
 mod mkdir;
@@ -26,12 +27,11 @@ mod status;
 mod sync;
 mod transfer;
 
-use std::fmt;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::{env, fmt};
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
-use rustix::process::{Resource, getrlimit, setrlimit};
 use session::WithServer;
 use tracing::Level;
 
@@ -56,7 +56,9 @@ enum Command {
     /// Show the exports, clients and locks of the server on this machine
     Status(status::Args),
     /// Mount a directory of a server, without root
-    Mount(WithServer<mount::Args>),
+    Mount(mount::Args),
+    /// Save what was written to a mount, and end it
+    Unmount(mount::unmount::Args),
     /// List a directory
     Ls(WithServer<ls::Args>),
     /// Show a file's attributes
@@ -88,11 +90,15 @@ enum Command {
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
-    signals::survive_file_size_limit()?;
+    // A mount may start a program, which must get the caller's limits and signal dispositions.
+    if !matches!(command, Command::Mount(_)) {
+        limits::prepare()?;
+    }
     match command {
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
-        Command::Mount(command) => command.run(),
+        Command::Mount(args) => mount::run(args),
+        Command::Unmount(args) => mount::unmount::run(&args),
         Command::Ls(command) => command.run(),
         Command::Stat(command) => command.run(),
         Command::Df(command) => command.run(),
@@ -111,9 +117,9 @@ fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let words = mount::fstab::expand(env::args_os().collect(), Cli::command);
+    let cli = Cli::parse_from(words.unwrap_or_else(|error| error.exit()));
     start_logging(cli.verbose);
-    raise_descriptor_limit();
     match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
@@ -133,16 +139,6 @@ struct Reported;
 fn report(error: &impl fmt::Display) {
     // If standard error cannot be written, there is nowhere to report that.
     let _ = writeln!(io::stderr(), "flitfs: {error:#}");
-}
-
-/// Each connection, cached file and level of a tree takes a descriptor, and the usual soft limit
-/// is 1024.
-fn raise_descriptor_limit() {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, limit) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
-    }
 }
 
 fn start_logging(verbose: u8) {

@@ -37,6 +37,11 @@ impl Signals {
         Self::catch(&[HANGUP])
     }
 
+    /// Catches nothing.
+    pub(crate) fn none() -> Self {
+        Self(Vec::new())
+    }
+
     fn catch(kinds: &[SignalKind]) -> io::Result<Self> {
         let streams = kinds.iter().map(|&kind| Ok((kind, signal(kind)?)));
         streams.collect::<io::Result<_>>().map(Self)

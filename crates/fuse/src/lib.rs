@@ -14,6 +14,7 @@ mod file;
 mod inodes;
 mod interrupt;
 mod moment;
+mod mounted;
 mod names;
 mod operations;
 mod options;
@@ -21,7 +22,8 @@ mod pending;
 mod process;
 mod session;
 
+pub use mounted::Mounted;
 pub use options::Options;
-pub use session::Session;
+pub use session::{MountError, Session};
 
 type Result<T, E = flitfs_client::Cause> = std::result::Result<T, E>;

@@ -15,6 +15,14 @@ pub struct Options {
     /// A user and group to show as the owners of every file. The kernel refuses to change a file
     /// whose owners have no IDs in the mount's user namespace.
     pub shown_owner: Option<(u32, u32)>,
+    /// Whether the kernel refuses every change, as with the mount option `ro`.
+    pub read_only: bool,
+    /// Whether the kernel refuses to run programs from the mount, as with `noexec`.
+    pub no_exec: bool,
+    /// Whether each write returns only when its data is safe, as with `sync`.
+    pub sync: bool,
+    /// What the mount table shows as the source, such as the URL.
+    pub source: String,
 }
 
 impl Default for Options {
@@ -24,6 +32,10 @@ impl Default for Options {
             cache_time: Duration::from_secs(3),
             allow_other: false,
             shown_owner: None,
+            read_only: false,
+            no_exec: false,
+            sync: false,
+            source: "flitfs".to_owned(),
         }
     }
 }

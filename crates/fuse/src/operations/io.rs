@@ -205,6 +205,18 @@ impl FileSystem {
         }
     }
 
+    /// Keeps for the end of the mount a failure that at most close(2) has told of, whose result many
+    /// programs ignore. The open file can still be told. The data of a removed file is no loss.
+    pub(super) fn note_unsaved(&self, open: &Open) {
+        let failures = open.file.writeback.failures();
+        let is_untold = open.can_write && failures.count > open.reported.lock().by_write;
+        if is_untold && failures.last_errno != Errno::STALE.raw_os_error() {
+            _ = self
+                .unsaved
+                .set(Errno::from_raw_os_error(failures.last_errno));
+        }
+    }
+
     async fn write_behind(&self, open: &Open, offset: Option<u64>, data: Bytes) -> Result<()> {
         let data = self.write_budget.reserve(data).await;
         open.file.write(&open.server_open, offset, data);
@@ -226,7 +238,7 @@ impl FileSystem {
 }
 
 impl Open {
-    pub(super) async fn commit_for_fsync(&self) -> Result<()> {
+    async fn commit_for_fsync(&self) -> Result<()> {
         self.file.writeback.commit().await;
         let failures = self.file.writeback.failures();
         let mut reported = self.reported.lock();

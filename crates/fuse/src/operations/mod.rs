@@ -48,6 +48,8 @@ pub(crate) struct FileSystem {
     releases: Pending,
     /// The part of that which removes silly names.
     silly_removals: Pending,
+    /// Why data was first lost without a write(2) or fsync(2) that told of it.
+    unsaved: OnceLock<Errno>,
 }
 
 /// Who makes a request.
@@ -101,6 +103,7 @@ impl FileSystem {
             write_budget: WriteBudget::new(),
             releases: Pending::default(),
             silly_removals: Pending::default(),
+            unsaved: OnceLock::new(),
         });
         let weak = Arc::downgrade(&fs);
         tokio::spawn(async move {
@@ -132,19 +135,21 @@ impl FileSystem {
     }
 
     /// Saves all that was written, also to files that are still open or mapped, and removes the silly
-    /// names. Fails if any of that data could not be saved.
+    /// names. Fails if data was ever lost of which no write(2) or fsync(2) told.
     pub(crate) async fn finish(&self) -> Result<()> {
-        let mut result = Ok(());
         for open in self.opens.all().into_iter().filter(|open| open.can_write) {
             self.drop_pages(open.id).await;
-            result = result.and(open.commit_for_fsync().await);
+            open.file.writeback.commit().await;
+            self.note_unsaved(&open);
         }
         for file in self.files.all() {
             let silly_name = file.state.lock().silly_name.take();
             self.remove_silly_name(silly_name).await;
         }
         self.releases.wait().await;
-        result
+        self.unsaved
+            .get()
+            .map_or(Ok(()), |&errno| Err(errno.into()))
     }
 
     fn handle(&self, id: INodeNo) -> Result<Handle> {

@@ -116,6 +116,7 @@ impl FileSystem {
         tokio::spawn(async move {
             // The pages of a mapping can be written after the last close.
             self.commit_pending(open.id, &open.file).await;
+            self.note_unsaved(&open);
             for locker in lockers {
                 open.file.locks.close(locker).await;
             }

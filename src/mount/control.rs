@@ -1,0 +1,165 @@
+//! The Unix socket on which `flitfs unmount` learns how a mount's daemon ended.
+//!
+//! Its name is abstract (unix(7)), and holds the mount's device number. Such a name has no
+//! permissions, so each end asks the kernel who is at the other.
+//!
+//! The daemon greets with one byte. The client unmounts, and sends one byte to have the daemon end
+//! even if another mount namespace has a copy of the mount. The daemon's last act is to send a line,
+//! which is empty if all data is safe and otherwise the error.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, mem};
+
+use anyhow::bail;
+use flitfs_fuse::Mounted;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
+use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixListener;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinHandle;
+
+/// The daemon's end.
+pub(super) struct Listener {
+    accepting: JoinHandle<()>,
+    end: Arc<Notify>,
+    outcome: watch::Sender<String>,
+}
+
+impl Listener {
+    pub(super) fn bind(mount: &Mounted) -> io::Result<Self> {
+        // The random part keeps another user from taking the name first.
+        let listener = UnixListener::bind(format!("\0{}{}", prefix(mount), fastrand::u64(..)))?;
+        let end = Arc::new(Notify::new());
+        let outcome = watch::Sender::default();
+        let accepting = tokio::spawn(accept(listener, end.clone(), outcome.subscribe()));
+        Ok(Self {
+            accepting,
+            end,
+            outcome,
+        })
+    }
+
+    /// Returns when a client has unmounted.
+    pub(super) async fn end_requested(&self) {
+        self.end.notified().await;
+    }
+
+    /// Gives up the name, since the next mount may get the same device number.
+    pub(super) fn stop_accepting(&self) {
+        self.accepting.abort();
+    }
+
+    /// Tells the clients how the mount has ended.
+    pub(super) async fn report(self, error: Option<String>) {
+        self.stop_accepting();
+        self.outcome.send_replace(error.unwrap_or_default() + "\n");
+        self.outcome.closed().await;
+    }
+}
+
+async fn accept(listener: UnixListener, end: Arc<Notify>, outcome: watch::Receiver<String>) {
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+            continue;
+        };
+        let peer = stream.peer_cred();
+        if peer.is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid())) {
+            tokio::spawn(answer(stream, end.clone(), outcome.clone()));
+        }
+    }
+}
+
+async fn answer(
+    mut stream: tokio::net::UnixStream,
+    end: Arc<Notify>,
+    mut outcome: watch::Receiver<String>,
+) -> io::Result<()> {
+    stream.write_u8(0).await?;
+    loop {
+        tokio::select! {
+            byte = stream.read_u8() => byte.map(|_| end.notify_one())?,
+            _ = outcome.changed() => break,
+        }
+    }
+    let line = outcome.borrow().clone();
+    stream.write_all(line.as_bytes()).await?;
+    // The connection is to last for as long as the process.
+    mem::forget(stream);
+    Ok(())
+}
+
+/// A connection to a mount's daemon.
+pub(super) struct Daemon {
+    stream: UnixStream,
+    /// A pidfd, unless the kernel is too old or the daemon is in another PID namespace.
+    process: Option<OwnedFd>,
+}
+
+impl Daemon {
+    /// Returns `None` if the mount has no daemon in this network namespace.
+    pub(super) fn connect(mount: &Mounted) -> Option<Self> {
+        let (mut stream, pid) = dial(mount)?;
+        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        stream.read_exact(&mut [0]).ok()?;
+        Some(Self { stream, process })
+    }
+
+    /// Has the daemon save everything, and waits for its process to end.
+    pub(super) fn end(mut self) -> anyhow::Result<()> {
+        // The daemon may have ended by itself, and has then sent its line.
+        _ = self.stream.write_all(&[0]);
+        let mut stream = BufReader::new(self.stream);
+        let mut line = String::new();
+        _ = stream.read_line(&mut line);
+        _ = stream.read(&mut [0]);
+        if let Some(process) = self.process {
+            let mut exit = [PollFd::new(process.as_fd(), PollFlags::POLLIN)];
+            while poll(&mut exit, PollTimeout::NONE) == Err(nix::Error::EINTR) {}
+        }
+        match line.strip_suffix('\n') {
+            Some("") => Ok(()),
+            Some(error) => bail!("{error}"),
+            None => bail!("the mount's process was killed, so data may not have been saved"),
+        }
+    }
+}
+
+/// Whether a mount has a daemon in this network namespace.
+pub(super) fn is_listening(mount: &Mounted) -> bool {
+    dial(mount).is_some()
+}
+
+/// Connects to the socket for `mount` that belongs to the mount's owner.
+fn dial(mount: &Mounted) -> Option<(UnixStream, Option<Pid>)> {
+    let table = fs::read("/proc/net/unix").ok()?;
+    let table = String::from_utf8_lossy(&table);
+    let paths = table
+        .lines()
+        .filter_map(|row| row.split_ascii_whitespace().nth(7));
+    let prefix = prefix(mount);
+    let names = paths.filter_map(|path| path.strip_prefix('@'));
+    names
+        .filter(|name| name.starts_with(&prefix))
+        .find_map(|name| {
+            let stream =
+                UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+            let peer = getsockopt(&stream, PeerCredentials).ok()?;
+            (peer.uid() == mount.owner).then(|| (stream, Pid::from_raw(peer.pid())))
+        })
+}
+
+fn prefix(mount: &Mounted) -> String {
+    format!("flitfs-mount/{}/", mount.device)
+}
+
+/// For a process that has run out of descriptors.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);

@@ -1,0 +1,1 @@
+//! How a mount begins and ends.

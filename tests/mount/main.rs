@@ -1,0 +1,3 @@
+//! `flitfs mount`, through the kernel. It needs `/dev/fuse` and `fusermount3`.
+
+mod lifecycle;
