@@ -53,6 +53,11 @@ impl Lease {
         self.running_calls.load(SeqCst) > 0
     }
 
+    /// Whether a call is running, and none has begun or ended since the last sweep.
+    pub(super) fn has_stalled_call(&self) -> bool {
+        self.has_running_calls() && self.flags.load(SeqCst) & RENEWED == 0
+    }
+
     /// Whether the lease had run out at the last sweep. The client may have called since.
     pub(super) fn is_courtesy(&self) -> bool {
         self.flags.load(SeqCst) & COURTESY != 0
@@ -177,6 +182,20 @@ mod tests {
         assert_eq!(sweep(&returning, SECOND), LeaseTransition::Returned);
         assert!(returning.is_valid());
         assert_eq!(sweep(&silent, SECOND), LeaseTransition::Abandoned);
+    }
+
+    #[test]
+    fn a_client_that_is_only_busy_has_no_stalled_call() {
+        let lease = Lease::default();
+        lease.begin_call();
+        for _ in 0..3 {
+            sweep(&lease, SECOND);
+            lease.begin_call();
+            lease.end_call();
+            assert!(!lease.has_stalled_call());
+        }
+        sweep(&lease, SECOND);
+        assert!(lease.has_stalled_call());
     }
 
     #[test]

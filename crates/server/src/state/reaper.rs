@@ -118,9 +118,7 @@ impl State {
         }
         let mut paused = HashSet::new();
         for client in self.leased_clients() {
-            // An NLM client keeps asking for new locks during the grace period, which those calls
-            // must not prolong. Its front end notes the reclaims that it holds up.
-            if client.lease.has_running_calls() && client.name.nlm_route().is_none() {
+            if is_held_up(&client) {
                 self.recovery.note_delay(&client, now);
             }
             if client.calls_from_any(&paused_hosts) {
@@ -180,6 +178,17 @@ impl State {
             }
         }
     }
+}
+
+/// Whether the server may be keeping `client` from reclaiming.
+///
+/// A client that sends no RECLAIM_COMPLETE goes on with its other work, which must not prolong its
+/// grace period for ever. NLM's front end notes by itself the reclaims that it holds up.
+fn is_held_up(client: &Client) -> bool {
+    if client.protocol.sends_reclaim_complete(client) {
+        return client.lease.has_running_calls();
+    }
+    client.name.nlm_route().is_none() && client.lease.has_stalled_call()
 }
 
 /// The time from one sweep to the next.
