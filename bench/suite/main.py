@@ -15,6 +15,7 @@ from . import (
     isolation,
     limits,
     memory,
+    mount,
     network,
     peers,
     plot,
@@ -29,15 +30,18 @@ TABLES = {
     "limits": limits.measure,
     "versions": versions.measure,
     "copies": copies.measure,
+    "mount": mount.measure,
     "privilege": privilege.measure,
     "network": network.measure,
     "crowd": crowd.measure,
     "isolation": isolation.measure,
     "guest": guest.measure,
+    "mount-guest": mount.measure_in_guest,
 }
 PACKAGES = [
     *("nfs-ganesha", "nfs-ganesha-vfs", "rpcbind", "libnfs-utils", "iproute2", "ethtool"),
     *("nftables", "gcc", "libc6-dev", "libfuse3-dev", "time", "e2fsprogs"),
+    *("fuse3", "sshfs", "openssh-sftp-server", "socat"),
 ]
 PROGRAMS = {
     "nfs3-load": [],
@@ -72,7 +76,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--seconds", type=positive, default=1, help="of one run")
     parser.add_argument("--depth", type=positive, default=16, help="calls in flight")
-    parser.add_argument("--memory", action="store_true", help="copy 1 GiB and 10 GiB")
+    parser.add_argument("--memory", action="store_true", help="of large copies and of a mount")
     parser.add_argument("--plot", type=os.path.abspath, metavar="FILE", help="draw `peers`")
     parser.add_argument("--flitfs", metavar="FILE", help="measure this binary; build none")
     parser.add_argument("--beside", metavar="FILE", help="compare `peers` with this binary too")
@@ -125,6 +129,7 @@ def inside(arguments: argparse.Namespace) -> None:
             plot.draw(bars, Path(arguments.plot))
     if arguments.memory:
         memory.measure()
+        mount.measure_memory()
 
 
 def chosen_tables(arguments: argparse.Namespace) -> list[str]:
