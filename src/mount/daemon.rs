@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, future, io, panic, thread};
+use std::{env, future, io, mem, panic, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use flitfs_client::mount::Node;
@@ -55,12 +55,13 @@ pub(super) fn run(args: &Args, lifetime: Lifetime) -> Result<()> {
         };
         daemon.run(&options).await
     });
-    runtime.shutdown_background();
+    // Requests arrive for as long as the process lives, and would panic without their runtime.
+    mem::forget(runtime);
     result
 }
 
 impl Lifetime {
-    /// Lets go of the caller's terminal and descriptors, except for standard error.
+    /// Lets go of the caller's descriptors, except for standard error.
     fn leave_caller(&self) -> io::Result<()> {
         let Some(parent) = self.parent() else {
             return Ok(());
@@ -71,7 +72,6 @@ impl Lifetime {
         };
         // Every thread inherits this.
         blocked.thread_set_mask()?;
-        setsid()?;
         sys::close_inherited_descriptors(parent.as_fd())?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
         dup2_stdin(&null)?;
@@ -151,6 +151,11 @@ impl Daemon<'_> {
     async fn serve(&mut self, session: Session, client: &Client, log: Option<&Log>) -> Result<()> {
         end_on_panic(session.mounted().cloned());
         env::set_current_dir("/")?;
+        if self.lifetime.parent().is_some() {
+            // No earlier, because an automounter keeps all but its own process group waiting at
+            // the mount point.
+            setsid()?;
+        }
         let listener = session.mounted().map(Listener::bind).transpose()?;
         if let Some(log) = log {
             log.replace_stderr()?;

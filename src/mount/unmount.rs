@@ -40,11 +40,13 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     let has_bind_mounts = mount.with_bind_mounts()?.len() > 1;
     unmount(&mount).with_context(failure)?;
-    // With no file open, close(2) has saved all that was written through this mount.
-    match daemon {
-        Some(daemon) if !has_bind_mounts => daemon.end(),
-        _ => Ok(()),
-    }
+    let note = match daemon {
+        _ if has_bind_mounts => "the mount's process goes on, for a bind mount elsewhere",
+        Some(daemon) => return daemon.end(),
+        None => "not waiting for the mount's process, which cannot be reached from here",
+    };
+    crate::report(&note);
+    Ok(())
 }
 
 fn unmount(mount: &Mounted) -> Result<()> {

@@ -95,6 +95,11 @@ fn fusermount_ends_a_mount_in_the_foreground() {
 }
 
 #[test]
+fn sigterm_ends_a_mount_in_the_background() {
+    run("$MOUNT mnt; pid=$(daemon); kill $pid; await has_ended $pid; is_free");
+}
+
+#[test]
 fn unmount_refuses_what_is_busy_or_no_flitfs_mount() {
     run(r#"
         mkdir data/dir

@@ -81,7 +81,8 @@ impl Mounted {
             Err(nix::Error::EPERM) => {}
             result => return Ok(result?),
         }
-        let helper = helper().ok_or_else(|| io::Error::other("fusermount3 is not installed"))?;
+        let helper =
+            helper(&self.dir).ok_or_else(|| io::Error::other("fusermount3 is not installed"))?;
         let mut command = Command::new(helper);
         command.args([helper_flags, "--"]).arg(&self.dir);
         let output = command.env("LC_ALL", "C").stdin(Stdio::null()).output()?;
@@ -124,7 +125,8 @@ impl Mounted {
 }
 
 /// The set-user-ID program that mounts and unmounts for ordinary users, from where fuser takes it.
-pub(crate) fn helper() -> Option<PathBuf> {
+/// It is not looked for under `mount_point`.
+pub(crate) fn helper(mount_point: &Path) -> Option<PathBuf> {
     if let Some(named) = env::var_os("FUSERMOUNT_PATH") {
         return Some(PathBuf::from(named)).filter(|path| path.is_file());
     }
@@ -132,7 +134,7 @@ pub(crate) fn helper() -> Option<PathBuf> {
     let dirs = Vec::from_iter(env::split_paths(&path).chain(["/sbin".into(), "/bin".into()]));
     let names = ["fusermount3", "fusermount"].into_iter();
     let mut paths = names.flat_map(|name| dirs.iter().map(move |dir| dir.join(name)));
-    paths.find(|path| path.is_file())
+    paths.find(|path| !path.starts_with(mount_point) && path.is_file())
 }
 
 /// The table has a backslash and three octal digits for a backslash or white space.

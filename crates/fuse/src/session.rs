@@ -251,7 +251,7 @@ fn diagnose(error: io::Error, dir: &Path) -> MountError {
     let is_helpers = error.raw_os_error().is_none() && message.contains("fusermount");
     if message.contains("user_allow_other") {
         MountError::AllowOtherRefused
-    } else if error.kind() == io::ErrorKind::NotFound && mounted::helper().is_none() {
+    } else if error.kind() == io::ErrorKind::NotFound && mounted::helper(dir).is_none() {
         MountError::NoHelper
     } else if !may_mount_on(dir) {
         MountError::NotOwnDirectory
