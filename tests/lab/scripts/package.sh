@@ -12,6 +12,7 @@ same "$(dpkg --verify flitfs)" ""
 systemctl --root "$root" preset-all
 same "$(systemctl --root "$root" is-enabled flitfs)" disabled
 
+same "$(readlink root/sbin/mount.flitfs)" /usr/bin/flitfs
 zgrep -qF -- '\-\-metrics' root/usr/share/man/man1/flitfs-serve.1.gz
 same "$(
   . root/usr/share/bash-completion/completions/flitfs
