@@ -91,7 +91,7 @@ fn interrupting_a_mount_that_is_connecting_leaves_no_process() {
 
 #[test]
 fn fusermount_ends_a_mount_in_the_foreground() {
-    run("$MOUNT mnt --foreground & await is_mounted; await fusermount3 -u mnt; wait $!");
+    run("$MOUNT mnt --foreground & await test -e mnt/file; fusermount3 -u mnt; wait $!");
 }
 
 #[test]
@@ -125,6 +125,17 @@ fn unmount_cleans_up_after_a_killed_process() {
         flitfs unmount mnt/
         is_free
         $MOUNT mnt
+    "#);
+}
+
+#[test]
+fn unmount_ends_a_mount_that_another_namespace_has_a_copy_of() {
+    run(r#"
+        $MOUNT mnt
+        unshare --user --map-root-user --mount sh -c 'touch copied; exec sleep 100' &
+        await test -e copied
+        flitfs unmount mnt
+        exits 1 daemon
     "#);
 }
 
@@ -217,6 +228,22 @@ fn a_second_signal_gives_up_with_a_warning_and_leaves_no_mount() {
         kill $pid
         exits 1 wait $pid
         grep 'data may not have been saved' said"
+    ));
+}
+
+#[test]
+fn after_a_command_only_a_second_signal_gives_up_saving() {
+    run(&format!(
+        "$MOUNT mnt -- sh -c 'until [ -e written ]; do sleep 0.02; done' 2>said & pid=$!
+        await is_mounted
+        {WRITE_WHILE_SERVER_IS_AWAY}
+        await is_free
+        kill $pid
+        await grep 'still saving' said
+        kill $pid
+        exits 1 wait $pid
+        grep 'data may not have been saved' said
+        exits 1 daemon"
     ));
 }
 

@@ -65,4 +65,10 @@ fn run_under(wrapper: &[&str], script: &str) {
     assert!(status.success(), "{status}\n{}", lines.join("\n"));
 }
 
+#[test]
+#[should_panic = "same a b"]
+fn a_command_that_fails_fails_its_script() {
+    run("same a b; true");
+}
+
 const TRACE_LINES_MAX: usize = 40;
