@@ -11,11 +11,12 @@ use flitfs_client::{Device, FileType, Metadata, Mode};
 use fuser::{FileAttr, INodeNo, OpenFlags, SetAttr, TimeOrNow};
 use rustix::fs::{OFlags, major, minor};
 
+use crate::owners::Owners;
+
 /// The attributes of a file whose `st_ino` is to be `number`.
-pub(crate) fn file_attr(number: u64, metadata: &Metadata, owner: Option<(u32, u32)>) -> FileAttr {
+pub(crate) fn file_attr(number: u64, metadata: &Metadata, owners: &Owners) -> FileAttr {
     // To the kernel, an ID of -1 stands for none.
     let valid = |id: u32| id.min(Metadata::UNKNOWN_ID);
-    let (uid, gid) = owner.unwrap_or((valid(metadata.uid), valid(metadata.gid)));
     FileAttr {
         ino: INodeNo(number),
         size: metadata.size.min(OFFSET_MAX),
@@ -26,8 +27,8 @@ pub(crate) fn file_attr(number: u64, metadata: &Metadata, owner: Option<(u32, u3
         kind: file_type(metadata.file_type),
         perm: metadata.mode as u16,
         nlink: u32::try_from(metadata.links).unwrap_or(u32::MAX),
-        uid,
-        gid,
+        uid: owners.users.show(valid(metadata.uid)),
+        gid: owners.groups.show(valid(metadata.gid)),
         rdev: encode_device(metadata.rdev),
         blksize: if metadata.is_file() {
             REQUEST_BYTES_MAX
@@ -149,7 +150,7 @@ mod tests {
         metadata.links = u64::MAX;
         metadata.uid = u32::MAX;
         metadata.rdev.major = 1 << 12;
-        let attr = file_attr(2, &metadata, None);
+        let attr = file_attr(2, &metadata, &Owners::new(None));
         assert_eq!(attr.size, i64::MAX as u64);
         assert_eq!(attr.blocks, 1 << 55);
         assert_eq!((attr.nlink, attr.uid), (u32::MAX, u32::MAX - 1));

@@ -18,6 +18,7 @@ mod mounted;
 mod names;
 mod operations;
 mod options;
+mod owners;
 mod pending;
 mod process;
 mod session;

@@ -12,8 +12,8 @@ pub struct Options {
     /// Whether every user of this machine may use the mount. Each call then carries the credential
     /// of the process that caused it, where it otherwise carries the client's.
     pub allow_other: bool,
-    /// A user and group to show as the owners of every file. The kernel refuses to change a file
-    /// whose owners have no IDs in the mount's user namespace.
+    /// A user and group to show as the owners of every file. This is for a device that was mounted
+    /// in another user namespace, where the kernel refuses to change a file whose owners have no IDs.
     pub shown_owner: Option<(u32, u32)>,
     /// Whether the kernel refuses every change, as with the mount option `ro`.
     pub read_only: bool,

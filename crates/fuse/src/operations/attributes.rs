@@ -187,7 +187,7 @@ impl FileSystem {
             ttl = self.time_left(attributes.asked_at);
         }
         Attr {
-            attr: convert::file_attr(number, metadata, self.options.shown_owner),
+            attr: convert::file_attr(number, metadata, &self.owners),
             ttl,
         }
     }

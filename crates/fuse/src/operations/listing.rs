@@ -86,6 +86,9 @@ impl FileSystem {
         cursor
             .seek(&dir, offset.saturating_sub(DOTS) as usize)
             .await?;
+        if cursor.is_at_end && cursor.entries.is_empty() {
+            self.listed.note_listing(dir.id, cursor.cookies.len());
+        }
         Ok(Page {
             dir,
             cursor,

@@ -12,6 +12,7 @@ use super::{Attr, Caller, Entry, FileSystem, is_errno};
 use crate::Result;
 use crate::convert::NO_FILE;
 use crate::moment::Moment;
+use crate::names::CachedName;
 
 impl FileSystem {
     pub(crate) async fn lookup(
@@ -33,6 +34,7 @@ impl FileSystem {
                 ttl: self.name_ttl(dir, asked_at),
             });
         };
+        self.note_lookup(&caller, dir);
         self.cache_name(&caller, dir, &name, node, asked_at);
         self.entry(dir, &name, &node, asked_at)
     }
@@ -86,13 +88,22 @@ impl FileSystem {
         node: Node,
         asked_at: Moment,
     ) {
-        if let Some(user) = &caller.user {
-            self.names.insert(user, dir, name, node, asked_at);
+        if self.options.allow_other {
+            let user = caller.user.clone();
+            self.names.insert(
+                dir,
+                name,
+                CachedName {
+                    user,
+                    node,
+                    asked_at,
+                },
+            );
         }
     }
 
     fn cached_name(&self, caller: &Caller, dir: INodeNo, name: &OsStr) -> Option<(Node, Moment)> {
-        let (node, asked_at) = self.names.get(caller.user.as_ref()?, dir, name)?;
+        let CachedName { node, asked_at, .. } = self.names.get(&caller.user, dir, name)?;
         let inodes = self.inodes.lock();
         // A directory's attributes matter little to a path that leads through it.
         let is_unchanged = |id| node.metadata.is_dir() || !inodes.has_changed_since(id, asked_at);

@@ -7,6 +7,7 @@ mod listing;
 mod locks;
 mod lookup;
 mod open;
+mod relist;
 mod remove;
 mod xattr;
 
@@ -27,6 +28,7 @@ use tracing::debug;
 use crate::file::{File, Files, ReadBudget, WriteBudget};
 use crate::inodes::Inodes;
 use crate::names::NameCache;
+use crate::owners::Owners;
 use crate::pending::Pending;
 use crate::process::ProcessStatus;
 use crate::{Options, Result};
@@ -38,7 +40,9 @@ pub(crate) struct FileSystem {
     /// The way to the kernel's caches. It is set before the first request.
     pub(crate) notifier: OnceLock<Notifier>,
     inodes: Mutex<Inodes>,
+    owners: Owners,
     names: NameCache,
+    listed: relist::ListedDirectories,
     files: Files,
     opens: OpenTable<Open>,
     directories: OpenTable<listing::OpenDirectory>,
@@ -92,10 +96,12 @@ impl FileSystem {
     pub(crate) fn new(mount: Mount, root: &Node, options: Options) -> Arc<Self> {
         let fs = Arc::new(Self {
             mount,
+            owners: Owners::new(options.shown_owner),
             options,
             notifier: OnceLock::new(),
             inodes: Mutex::new(Inodes::new(root)),
             names: NameCache::default(),
+            listed: relist::ListedDirectories::default(),
             files: Files::default(),
             opens: OpenTable::new(),
             directories: OpenTable::new(),
@@ -107,7 +113,7 @@ impl FileSystem {
         });
         let weak = Arc::downgrade(&fs);
         tokio::spawn(async move {
-            while weak.upgrade().map(|fs| fs.files.clean_up()).is_some() {
+            while weak.upgrade().map(|fs| fs.clean_up()).is_some() {
                 tokio::time::sleep(Files::CLEAN_UP_INTERVAL).await;
             }
         });
@@ -150,6 +156,11 @@ impl FileSystem {
         self.unsaved
             .get()
             .map_or(Ok(()), |&errno| Err(errno.into()))
+    }
+
+    fn clean_up(&self) {
+        self.files.clean_up();
+        self.names.clean_up(self.options.cache_time);
     }
 
     fn handle(&self, id: INodeNo) -> Result<Handle> {
