@@ -22,7 +22,7 @@ use fuser::{
 use tracing::{debug, warn};
 
 use crate::file::Locker;
-use crate::interrupt::Interruptible::{ByCtrlC, ByFatalSignal, Never};
+use crate::interrupt::Interruptible::{ByCtrlC, ByDeath, ByFatalSignal, Never};
 use crate::interrupt::{Interrupt, Interruptible, Interrupts};
 use crate::operations::{Attr, Entry, FileSystem, ListedEntry, LockRequest, WriteFlags};
 use crate::{Result, convert};
@@ -261,7 +261,7 @@ impl fuser::Filesystem for Dispatcher {
     }
 
     fn flush(&self, req: &Request, _: INodeNo, fh: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
-        answer!(self, req, ByFatalSignal, self.fs().flush(fh, owner), reply, () => reply.ok());
+        answer!(self, req, ByDeath, self.fs().flush(fh, owner), reply, () => reply.ok());
     }
 
     fn fsync(&self, req: &Request, _: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {

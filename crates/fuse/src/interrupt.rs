@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
 
-use crate::process::ProcessStatus;
+use crate::process::{ProcessStatus, is_dying};
 
 /// The interrupts of the requests that are waiting.
 #[derive(Default)]
@@ -32,8 +32,11 @@ pub(crate) enum Interruptible {
     /// Those that end the process. This is for I/O, where EINTR would be SIGBUS to a process that
     /// has mapped the file, and would make one that saves its work on Ctrl-C fail to.
     ByFatalSignal,
-    /// Those, and a Ctrl-C that is caught, as a shell or Python catches it.
+    /// Those that end the process, and a Ctrl-C that is caught, as a shell or Python catches it.
     ByCtrlC,
+    /// Those that end the process, even if it has already taken one. This is for close(2), which a
+    /// killed process does for each of its files. The kernel sends no INTERRUPT then.
+    ByDeath,
 }
 
 impl Interrupts {
@@ -60,17 +63,20 @@ impl Interrupt {
 
     /// Returns once the request of thread `pid` is to be given up.
     pub(crate) async fn give_up(&self, pid: u32, when: Interruptible) {
-        if when == Interruptible::Never {
-            return std::future::pending().await;
+        match when {
+            Interruptible::Never => return std::future::pending().await,
+            Interruptible::ByFatalSignal | Interruptible::ByCtrlC => self.any_signal().await,
+            Interruptible::ByDeath => {}
         }
-        self.any_signal().await;
+        let is_ending = |status: ProcessStatus| {
+            status.has_fatal_signal() || (when == Interruptible::ByCtrlC && status.has_sigint())
+        };
         loop {
             sleep(CHECK_INTERVAL).await;
             // A thread that cannot be looked at must not become impossible to kill.
-            let gives_up = ProcessStatus::read(pid).is_none_or(|status| {
-                status.has_fatal_signal() || (when == Interruptible::ByCtrlC && status.has_sigint())
-            });
-            if gives_up {
+            if is_dying(pid)
+                || (self.0.initialized() && ProcessStatus::read(pid).is_none_or(is_ending))
+            {
                 return;
             }
         }

@@ -45,9 +45,27 @@ impl ProcessStatus {
     }
 }
 
+/// Whether a signal has killed a thread, which is now closing its files.
+pub(crate) fn is_dying(pid: u32) -> bool {
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let stat = String::from_utf8_lossy(&stat);
+    // The fields are numbered as in proc_pid_stat(5). The second is a name in parentheses.
+    let after_name = stat.rsplit(')').next().unwrap_or_default();
+    let field = |number: usize| {
+        let text = after_name.split_whitespace().nth(number - 3);
+        text.and_then(|it| it.parse().ok()).unwrap_or(0_u64)
+    };
+    let (flags, exit_status) = (field(9), field(52));
+    flags & PF_EXITING != 0 && exit_status & TERMINATING_SIGNAL_BITS != 0
+}
+
 fn bit(signal: Signal) -> u128 {
     1 << (signal.as_raw() - 1)
 }
+
+const PF_EXITING: u64 = 0x4;
+/// What `WTERMSIG` takes from a status of wait(2).
+const TERMINATING_SIGNAL_BITS: u64 = 0x7f;
 
 /// The signals that a process without a handler ignores or is stopped by (signal(7)).
 const HARMLESS_BY_DEFAULT: [Signal; 8] = [
