@@ -141,7 +141,7 @@ impl FileSystem {
         whence: Whence,
     ) -> Result<u64> {
         let open = self.opens.get(fh)?;
-        open.file.writeback.commit().await;
+        self.commit_with_mappings(&open).await;
         let data = open.server_open.next_data(offset.min(i64::MAX as u64));
         let (data, ()) = tokio::try_join!(data, self.refresh(&open))?;
         let size = open.file.size();
@@ -195,6 +195,15 @@ impl FileSystem {
         let asked_at = Moment::now();
         let metadata = open.server_open.metadata().await?;
         self.record(open.id, metadata, asked_at).map(drop)
+    }
+
+    /// Commits all that was written to a file, and all that was stored in mappings of it.
+    pub(super) async fn commit_with_mappings(&self, open: &Open) {
+        // FUSE can make the kernel write a file's dirty pages only by having it drop them.
+        if open.file.state.lock().writers > 0 {
+            self.drop_pages(open.id).await;
+        }
+        open.file.writeback.commit().await;
     }
 
     /// Commits what is in a file's log. Attributes from before that are then known to be out of date,

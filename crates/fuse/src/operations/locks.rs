@@ -33,26 +33,31 @@ impl FileSystem {
         let open = self.opens.get(request.fh)?;
         let Some(kind) = request.kind() else {
             return run_to_completion(async move {
-                open.file.writeback.commit().await;
+                self.commit_with_mappings(&open).await;
                 open.file.locks.unlock(request.locker, request.range).await
             })
             .await;
         };
         self.check_has_locks()?;
-        if kind == LockKind::Exclusive {
-            open.file.return_delegation().await;
+        match kind {
+            LockKind::Exclusive => {
+                open.file.return_delegation().await;
+                open.file.writeback.commit().await;
+            }
+            // This may replace an exclusive lock, and so let others read.
+            LockKind::Shared => self.commit_with_mappings(&open).await,
         }
-        // An exclusive lock may be about to become a shared one.
-        open.file.writeback.commit().await;
         match acquire(&open, request, kind, wait).await {
-            // This is flock(2), which the kernel allows on any open file, but NFS does not.
+            // The kernel allows an exclusive flock(2) on a file that the user may only read. NFS
+            // does not, and Linux's client gives this error.
             Err(cause) if !open.can_write && kind == LockKind::Exclusive && is_refusal(&cause) => {
                 return Err(Errno::BADF.into());
             }
             acquired => acquired?,
         }
         if !open.file.is_delegated() {
-            // An unchanged change attribute would prove nothing, so soon after another's write.
+            // The cache is dropped whatever the change attribute says. The last holder may have
+            // written a moment ago, and a server's clock can be too coarse to show that.
             open.file.drop_readahead();
             self.refresh(&open).await?;
             self.drop_outdated_pages(open.id).await?;

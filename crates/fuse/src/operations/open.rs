@@ -118,6 +118,7 @@ impl FileSystem {
             self.commit_pending(open.id, &open.file).await;
             self.note_unsaved(&open);
             for locker in lockers {
+                self.commit_with_mappings(&open).await;
                 open.file.locks.close(locker).await;
             }
             drop((unlocking, open));
