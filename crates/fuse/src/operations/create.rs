@@ -102,7 +102,7 @@ impl FileSystem {
         name: OsString,
     ) -> Result<Entry> {
         let handle = self.handle(id)?;
-        self.return_delegation(&handle).await;
+        self.prepare_new_name(&handle).await;
         let call = caller.mount.hard_link(handle, self.handle(dir)?, &name);
         self.change(&[dir, id], call).await?;
         let asked_at = Moment::now();

@@ -127,6 +127,15 @@ impl FileSystem {
         });
     }
 
+    /// Gets a file ready for a new name. Programs publish a file by renaming or linking it, so
+    /// whoever finds that name must find the data too.
+    pub(super) async fn prepare_new_name(&self, handle: &Handle) {
+        if let Some(file) = self.files.get(handle) {
+            file.return_delegation().await;
+            file.writeback.commit().await;
+        }
+    }
+
     pub(super) async fn return_delegation(&self, handle: &Handle) {
         if let Some(file) = self.files.get(handle) {
             file.return_delegation().await;

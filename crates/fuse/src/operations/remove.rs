@@ -81,8 +81,8 @@ impl FileSystem {
         let source = source.ok_or(Errno::NOENT)?;
         if let Some(file) = self.files.get(&source.handle) {
             check_not_silly(&file, from.0, &from.1)?;
-            file.return_delegation().await;
         }
+        self.prepare_new_name(&source.handle).await;
         self.silly_removals.wait().await;
         run_to_completion(async move {
             let nodes: Vec<_> = [source].into_iter().chain(target).collect();
