@@ -134,7 +134,7 @@ pub(crate) const PAGE_BYTES: u32 = 4096;
 /// Linux's `NAME_MAX`.
 pub(crate) const NAME_BYTES_MAX: u32 = 255;
 /// The largest `off_t`.
-const OFFSET_MAX: u64 = i64::MAX as u64;
+pub(crate) const OFFSET_MAX: u64 = i64::MAX as u64;
 /// The unit of `st_blocks`.
 const STAT_BLOCK_BYTES: u64 = 512;
 

@@ -56,7 +56,7 @@ pub(crate) enum Pages {
     Empty,
     /// At most the data that goes with the change attribute that was last seen.
     Current,
-    /// Perhaps older data.
+    /// Perhaps older data, or older attributes.
     Outdated,
 }
 
@@ -189,7 +189,9 @@ impl Inode {
     /// Records attributes that the server has sent.
     pub(crate) fn update(&mut self, metadata: &Metadata) -> Result<()> {
         self.check_type(metadata)?;
-        if metadata.change != self.last_seen.change && self.pages == Pages::Current {
+        // This holds for a file without pages too. The kernel may never get these attributes, and
+        // the next open must then make it drop the size that it has.
+        if metadata.change != self.last_seen.change {
             self.pages = Pages::Outdated;
         }
         self.last_seen = LastSeen::of(metadata);

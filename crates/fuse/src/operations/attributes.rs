@@ -144,9 +144,11 @@ impl FileSystem {
     pub(super) fn record(
         &self,
         id: INodeNo,
-        metadata: Metadata,
+        mut metadata: Metadata,
         asked_at: Moment,
     ) -> Result<Attributes> {
+        // Appends and seeks compute offsets from the size.
+        metadata.size = metadata.size.min(convert::OFFSET_MAX);
         let (handle, changed_at) = {
             let mut inodes = self.inodes.lock();
             let inode = inodes.get(id)?;

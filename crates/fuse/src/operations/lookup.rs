@@ -104,12 +104,15 @@ impl FileSystem {
 
     fn cached_name(&self, caller: &Caller, dir: INodeNo, name: &OsStr) -> Option<(Node, Moment)> {
         let CachedName { node, asked_at, .. } = self.names.get(&caller.user, dir, name)?;
-        let inodes = self.inodes.lock();
-        // A directory's attributes matter little to a path that leads through it.
-        let is_unchanged = |id| node.metadata.is_dir() || !inodes.has_changed_since(id, asked_at);
-        let is_valid = !self.time_left(asked_at).is_zero()
+        let mut inodes = self.inodes.lock();
+        let id = inodes.find(&node)?;
+        // The name brings its attributes along, which must not replace newer ones. A directory that
+        // this mount has changed since is let through, as the kernel is told not to cache those.
+        let is_latest = inodes.get(id).ok()?.last_seen.change == node.metadata.change;
+        let is_valid = is_latest
+            && (node.metadata.is_dir() || !inodes.has_changed_since(id, asked_at))
             && !inodes.has_changed_since(dir, asked_at)
-            && inodes.find(&node).is_some_and(is_unchanged);
+            && !self.time_left(asked_at).is_zero();
         is_valid.then_some((node, asked_at))
     }
 
