@@ -144,6 +144,10 @@ impl File {
                 state.readahead.clear();
             }
         }
+        // To the programs that have the file open, its silly name is no name.
+        if state.silly_name.is_some() {
+            new.metadata.links = new.metadata.links.saturating_sub(1);
+        }
         // A server that has restarted may have lost the writes that made the file longer.
         new.metadata.size = new.metadata.size.max(self.writeback.end());
         state.attributes = Some((new.metadata, new.asked_at));
