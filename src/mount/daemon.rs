@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
+use std::pin::pin;
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, future, io, mem, panic, thread};
@@ -192,20 +193,26 @@ impl Daemon<'_> {
     /// Saves everything and disconnects, unless a second signal comes before the data is safe.
     async fn close(&mut self, session: Session, client: &Client, is_signalled: bool) -> Result<()> {
         let signals = &mut self.signals;
-        let second_signal = async {
+        let mut second_signal = pin!(async {
             if !is_signalled {
                 signals.next().await;
                 warn!("{STILL_SAVING}");
             }
+            let repeats = async {
+                loop {
+                    signals.next().await;
+                }
+            };
+            _ = timeout(SIGNAL_REPEAT_WINDOW, repeats).await;
             signals.next().await
-        };
+        });
         let saved = tokio::select! {
             saved = session.close() => saved,
-            _ = second_signal => bail!(GAVE_UP),
+            _ = &mut second_signal => bail!(GAVE_UP),
         };
         tokio::select! {
             () = client.close() => {}
-            _ = self.signals.next() => {}
+            _ = second_signal => {}
         }
         let saved = saved.map_err(|cause| Error::new(&self.args.source.url, cause));
         saved.context("data that was written could not be saved")
@@ -253,6 +260,10 @@ async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
 pub(super) const STILL_SAVING: &str =
     "still saving what was written; a second signal gives that data up";
 pub(super) const GAVE_UP: &str = "ended by a second signal, so data may not have been saved";
+/// Signals that come this soon after the first count as part of it. One request to stop often
+/// arrives twice: timeout(1) signals its child and then its process group, and a hang-up comes from
+/// both the shell and the kernel.
+pub(super) const SIGNAL_REPEAT_WINDOW: Duration = Duration::from_secs(1);
 
 /// The most threads for the requests that need the server. There is at most one for each core.
 const WORKER_THREADS_MAX: usize = 4;

@@ -7,6 +7,7 @@
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{self, Child, Command, ExitStatus};
+use std::time::Instant;
 use std::{env, io};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -114,7 +115,7 @@ impl<'a> Supervisor<'a> {
             warn!("cannot unmount {}: {error}", escape(&mount.dir));
         }
         self.channel.close();
-        let mut is_signalled = false;
+        let mut first_signal = None;
         loop {
             match waitpid(self.daemon, Some(WaitPidFlag::WNOHANG))? {
                 WaitStatus::StillAlive => {}
@@ -124,14 +125,17 @@ impl<'a> Supervisor<'a> {
             if !STOPPING.contains(&next(signals)?.ssi_signo.cast_signed()) {
                 continue;
             }
-            if is_signalled {
+            let Some(first_signal) = first_signal else {
+                first_signal = Some(Instant::now());
+                warn!("{}", daemon::STILL_SAVING);
+                continue;
+            };
+            if first_signal.elapsed() >= daemon::SIGNAL_REPEAT_WINDOW {
                 kill(self.daemon, Signal::SIGKILL)?;
                 waitpid(self.daemon, None)?;
                 self.remove_dead_mount();
                 bail!(daemon::GAVE_UP);
             }
-            is_signalled = true;
-            warn!("{}", daemon::STILL_SAVING);
         }
     }
 

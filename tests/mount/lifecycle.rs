@@ -225,9 +225,38 @@ fn a_second_signal_gives_up_with_a_warning_and_leaves_no_mount() {
         kill $pid
         await is_free
         exits 1 has_ended $pid
-        kill $pid
+        signal_until_ended $pid
         exits 1 wait $pid
         grep 'data may not have been saved' said"
+    ));
+}
+
+#[test]
+fn two_signals_at_once_give_up_no_data() {
+    run(&format!(
+        "env --default-signal=HUP $MOUNT mnt --foreground & pid=$!
+        await is_mounted
+        {WRITE_WHILE_SERVER_IS_AWAY}
+        signal_twice $pid
+        await is_free
+        kill -CONT $SERVER
+        wait $pid
+        same $(head -c 4 data/mapped) late"
+    ));
+}
+
+#[test]
+fn after_a_command_two_signals_at_once_give_up_no_data() {
+    run(&format!(
+        "$MOUNT mnt -- sh -c 'until [ -e written ]; do sleep 0.02; done' 2>said & pid=$!
+        await is_mounted
+        {WRITE_WHILE_SERVER_IS_AWAY}
+        await is_free
+        signal_twice $pid
+        await grep 'still saving' said
+        kill -CONT $SERVER
+        wait $pid
+        same $(head -c 4 data/mapped) late"
     ));
 }
 
@@ -240,7 +269,7 @@ fn after_a_command_only_a_second_signal_gives_up_saving() {
         await is_free
         kill $pid
         await grep 'still saving' said
-        kill $pid
+        signal_until_ended $pid
         exits 1 wait $pid
         grep 'data may not have been saved' said
         exits 1 daemon"

@@ -9,6 +9,9 @@ same() { [[ $1 == "$2" ]]; }
 is_mounted() { grep -qF " $PWD/mnt " /proc/self/mountinfo; }
 is_free() { ! is_mounted; }
 has_ended() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
+signal_until_ended() { until has_ended $1; do kill $1 || true; sleep 0.1; done; }
+# Sends two signals that arrive together. They differ, or the kernel would merge them.
+signal_twice() { kill -STOP $1; kill -HUP $1; kill -TERM $1; kill -CONT $1; }
 # The newest process that has this script's URL on its command line.
 daemon() { pgrep -nf "^[^ ]*flitfs .*$URL"; }
 # Usage: exits STATUS COMMAND...
