@@ -9,17 +9,17 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, mem};
+use std::{fs, mem, thread};
 
 use anyhow::bail;
 use flitfs_fuse::Mounted;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixListener;
@@ -139,27 +139,61 @@ pub(super) fn is_listening(mount: &Mounted) -> bool {
 }
 
 /// Connects to the socket for `mount` that belongs to the mount's owner.
+///
+/// Any user can listen under such a name and never accept, so no attempt to connect may block.
 fn dial(mount: &Mounted) -> Option<(UnixStream, Option<Pid>)> {
-    let table = fs::read("/proc/net/unix").ok()?;
-    let table = String::from_utf8_lossy(&table);
-    let paths = table
-        .lines()
-        .filter_map(|row| row.split_ascii_whitespace().nth(7));
+    let mut names = socket_names(mount);
+    for _ in 0..CONNECT_ATTEMPTS_MAX {
+        for name in mem::take(&mut names) {
+            match connect_at_once(&name) {
+                Ok(stream) => {
+                    let peer = getsockopt(&stream, PeerCredentials).ok()?;
+                    if peer.uid() == mount.owner {
+                        return Some((stream, Pid::from_raw(peer.pid())));
+                    }
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => names.push(name),
+                Err(_) => {}
+            }
+        }
+        if names.is_empty() {
+            break;
+        }
+        thread::sleep(CONNECT_RETRY_DELAY);
+    }
+    None
+}
+
+/// The abstract names in this network namespace that look like that of the mount's daemon.
+fn socket_names(mount: &Mounted) -> Vec<String> {
+    let table = fs::read("/proc/net/unix").unwrap_or_default();
     let prefix = prefix(mount);
-    let names = paths.filter_map(|path| path.strip_prefix('@'));
-    names
+    String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(|row| row.split_ascii_whitespace().nth(7)?.strip_prefix('@'))
         .filter(|name| name.starts_with(&prefix))
-        .find_map(|name| {
-            let stream =
-                UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
-            let peer = getsockopt(&stream, PeerCredentials).ok()?;
-            (peer.uid() == mount.owner).then(|| (stream, Pid::from_raw(peer.pid())))
-        })
+        .map(str::to_owned)
+        .collect()
+}
+
+/// Fails with [`io::ErrorKind::WouldBlock`] if the listener's backlog is full.
+fn connect_at_once(name: &str) -> io::Result<UnixStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    connect(
+        &socket,
+        &SocketAddrUnix::new_abstract_name(name.as_bytes())?,
+    )?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false)?;
+    Ok(stream)
 }
 
 fn prefix(mount: &Mounted) -> String {
     format!("flitfs-mount/{}/", mount.device)
 }
 
-/// For a process that has run out of descriptors.
+const CONNECT_ATTEMPTS_MAX: u32 = 100;
+const CONNECT_RETRY_DELAY: Duration = Duration::from_millis(10);
+/// The pause after `accept` fails, as it does while the process has run out of descriptors.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);

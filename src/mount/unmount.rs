@@ -38,8 +38,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         ));
         return Ok(());
     }
-    let has_bind_mounts = mount.with_bind_mounts()?.len() > 1;
+    let mut others = mount.with_bind_mounts()?;
+    others.retain(|other| *other != mount);
     unmount(&mount).with_context(failure)?;
+    // Copies that came by propagation (mount_namespaces(7)) are unmounted with the original.
+    let left = mount.with_bind_mounts()?;
+    let has_bind_mounts = others.iter().any(|other| left.contains(other));
     let note = match daemon {
         _ if has_bind_mounts => "the mount's process goes on, for a bind mount elsewhere",
         Some(daemon) => return daemon.end(),

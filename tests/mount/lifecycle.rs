@@ -129,6 +129,48 @@ fn unmount_cleans_up_after_a_killed_process() {
 }
 
 #[test]
+fn unmount_does_not_wait_for_a_socket_of_a_similar_name_that_accepts_nobody() {
+    run(r#"
+        $MOUNT mnt
+        python3 -c 'if True:
+            import signal, socket, sys
+            listener, waiting = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+            listener.bind(f"\0flitfs-mount/{sys.argv[1]}/full")
+            listener.listen(0)
+            waiting.connect(listener.getsockname())
+            open("listening", "w")
+            signal.pause()' $(findmnt -rno MAJ:MIN mnt) &
+        await test -e listening
+        pid=$(daemon)
+        kill -KILL $pid
+        await has_ended $pid
+        flitfs unmount mnt
+        is_free
+    "#);
+}
+
+#[test]
+#[ignore = "needs root, for bind mounts"]
+fn unmount_waits_for_the_data_unless_a_bind_mount_is_left() {
+    let script = r#"
+        mount --bind . . && cd "$PWD" && mount --make-shared . && mount --bind . /mnt
+        fill_up
+        $MOUNT mnt
+        same "$(cat /mnt/mnt/file)" hello
+        echo lost >>mnt/full || true
+        fails_with 'could not be saved' flitfs unmount mnt
+
+        $MOUNT mnt
+        mkdir bound && mount --bind mnt bound
+        flitfs unmount mnt 2>&1 | grep 'goes on, for a bind mount'
+        same "$(cat bound/file)" hello
+        flitfs unmount bound
+        exits 1 daemon
+    "#;
+    run_as_root(script);
+}
+
+#[test]
 fn unmount_ends_a_mount_that_another_namespace_has_a_copy_of() {
     run(r#"
         $MOUNT mnt
