@@ -58,6 +58,7 @@ enum Command {
     /// Mount a directory of a server, without root
     Mount(mount::Args),
     /// Save what was written to a mount, and end it
+    #[command(alias = "umount")]
     Unmount(mount::unmount::Args),
     /// List a directory
     Ls(WithServer<ls::Args>),

@@ -26,7 +26,7 @@ pub(crate) struct Args {
     #[arg(long)]
     read_only: bool,
     /// Stay until the mount ends, and log to standard error
-    #[arg(long)]
+    #[arg(short, long)]
     pub(super) foreground: bool,
     /// How long attributes and names are used without asking the server [default: 3]
     #[arg(long, value_name = "N", value_parser = cache_seconds)]

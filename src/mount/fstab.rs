@@ -42,6 +42,11 @@ pub(crate) fn expand(
         return Ok(words);
     };
     let command = cli.find_subcommand_mut("mount").expect("it was matched");
+    if !matches.contains_id("command") && words.last().is_some_and(|word| word == "--") {
+        // A job whose command expands to nothing must not succeed and leave a mount behind.
+        let message = "a command is required after '--'";
+        return Err(command.error(ErrorKind::MissingRequiredArgument, message));
+    }
     let mut added = Vec::new();
     for option in matches.get_many::<OsString>("options").unwrap_or_default() {
         match long_option(command, option) {
@@ -62,12 +67,18 @@ fn long_option(command: &Command, option: &OsStr) -> Option<OsString> {
     let (name, value) = split(option);
     let name = match name {
         "vers" | "nfsvers" => "nfs-version".to_owned(),
+        "nconnect" | "max_conns" => "connections".to_owned(),
         "help" => return None,
         _ => name.replace('_', "-"),
     };
-    let mut longs = command.get_arguments().filter_map(|arg| arg.get_long());
-    let mut word = OsString::from(format!("--{}", longs.find(|&long| long == name)?));
+    let mut args = command.get_arguments();
+    let arg = args.find(|arg| arg.get_long() == Some(&name))?;
+    let mut word = OsString::from(format!("--{name}"));
     word.push(value);
+    if value.is_empty() && arg.get_action().takes_values() {
+        // Without this, the option would take the next word of the command line as its value.
+        word.push("=");
+    }
     Some(word)
 }
 
@@ -98,8 +109,9 @@ const GENERIC: &[&str] = &[
     // These are for mount(8) and systemd.
     "defaults", "auto", "noauto", "nofail", "_netdev", "users", "nouser", "owner", "noowner",
     "group", "nogroup", "silent", "loud",
-    // The mount is always `nosuid,nodev,dirsync,hard`. mount.fuse3 adds `suid,dev` by itself.
-    "suid", "nosuid", "dev", "nodev", "dirsync", "hard",
+    // The mount is always `nosuid,nodev,dirsync,hard`, and has sshfs's `reconnect`. mount.fuse3 adds
+    // `suid,dev` by itself.
+    "suid", "nosuid", "dev", "nodev", "dirsync", "hard", "reconnect",
     // The server keeps the times, so these have no effect on any NFS mount.
     "atime", "noatime", "diratime", "nodiratime", "relatime", "norelatime", "strictatime",
     "nostrictatime", "lazytime", "nolazytime", "iversion", "noiversion",

@@ -21,7 +21,22 @@ fn an_unknown_option_or_a_bad_value_is_named() {
         fails_with "unknown mount option 'soft'" $MOUNT mnt -o ro,soft
         fails_with "unknown mount option 'ro=1'" $MOUNT mnt -o ro=1
         fails_with "invalid value '2' for '--nfs-version" $MOUNT mnt -o vers=2
+        fails_with "value is required for '--capture" $MOUNT mnt -o capture
+        fails_with "a command is required after '--'" $MOUNT mnt --
         is_free
+    "#);
+}
+
+#[test]
+fn the_spellings_of_sshfs_and_of_linux_work() {
+    run(r#"
+        for name in nconnect max_conns; do
+          $MOUNT mnt -f -o reconnect,$name=3 &
+          await test -e mnt/file
+          same $(cat /proc/$!/task/*/comm | grep -c flitfs-conn) 3
+          flitfs umount mnt
+          wait $!
+        done
     "#);
 }
 
