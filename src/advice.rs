@@ -87,6 +87,7 @@ fn mount_advice(error: &MountError) -> Option<&'static str> {
             "leave out --allow-other, or ask the administrator to add the line user_allow_other \
              to /etc/fuse.conf"
         }
+        MountError::OnPrivateMount => "end that mount, or choose a directory outside it",
         MountError::NotOwnDirectory => "mount on a directory of your own",
         _ => return None,
     })

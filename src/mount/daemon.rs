@@ -21,7 +21,7 @@ use tracing::warn;
 use super::channel::{Report, ToParent};
 use super::control::Listener;
 use super::log::Log;
-use super::{Args, sys};
+use super::{Args, mount_point, sys};
 use crate::signals::Signals;
 use crate::{Reported, advice, limits};
 
@@ -132,7 +132,10 @@ impl Daemon<'_> {
     fn mount(&self, client: &Client, root: &Node) -> Result<Session> {
         let dir = &self.args.dir;
         let mut options = self.args.mount_options();
+        let failure = || format!("cannot mount on {}", escape(dir));
+        let reservation = mount_point::reserve(dir).with_context(failure)?;
         let mounted = Session::mount(client.mount(), root, dir, options.clone());
+        drop(reservation);
         let mounted = match (mounted, &self.lifetime) {
             (
                 Err(MountError::NoHelper | MountError::HelperUnprivileged),
@@ -146,7 +149,7 @@ impl Daemon<'_> {
             }
             (mounted, _) => mounted,
         };
-        mounted.with_context(|| format!("cannot mount on {}", escape(dir)))
+        mounted.with_context(failure)
     }
 
     async fn serve(&mut self, session: Session, client: &Client, log: Option<&Log>) -> Result<()> {

@@ -67,6 +67,10 @@ fn a_machine_that_refuses_the_mount_is_told_the_cure() {
         fails_with 'a directory of your own' $MOUNT data
         fails_with 'install the package fuse3' env FUSERMOUNT_PATH=/nonexistent $MOUNT mnt
         fails_with 'set-user-ID root' setpriv --no-new-privs $MOUNT mnt
+        install -d -o nobody data/dir
+        $MOUNT mnt
+        fails_with 'on another FUSE mount.*outside it' $MOUNT mnt/dir
+        flitfs unmount mnt
         mount --bind /dev/null /etc/fuse.conf
         fails_with 'add the line user_allow_other' $MOUNT mnt --allow-other
         install -m 600 /dev/null private && mount --bind private /dev/fuse
@@ -75,6 +79,22 @@ fn a_machine_that_refuses_the_mount_is_told_the_cure() {
         fails_with 'modprobe fuse' $MOUNT mnt -- true
     "#;
     run_as_root(script);
+}
+
+#[test]
+fn of_mounts_that_start_together_on_one_directory_only_one_succeeds() {
+    run(r#"
+        kill -STOP $SERVER
+        for n in 1 2 3; do
+          $MOUNT mnt 2>>said & pids+=($!)
+          await pgrep -P $!
+        done
+        kill -CONT $SERVER
+        wait "${pids[@]}" || true
+        same $(grep -c 'mounted there already' said) 2
+        flitfs unmount mnt
+        is_free
+    "#);
 }
 
 #[test]

@@ -12,6 +12,7 @@ use flitfs_client::Cause;
 use flitfs_client::mount::{Mount, Node};
 use fuser::{MountOption, SessionACL};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
 use rustix::fs::{Access, Mode};
 use rustix::io::Errno;
 use tokio::sync::watch;
@@ -73,6 +74,9 @@ pub enum MountError {
     /// The user may not write to the mount point, or it is another user's and sticky.
     #[error("the directory is not yours to mount on")]
     NotOwnDirectory,
+    /// The mount point is on a FUSE mount that admits only its user, and so not `fusermount3`.
+    #[error("the directory is on another FUSE mount, which fusermount3 may not enter")]
+    OnPrivateMount,
     /// Any other cause.
     #[error(transparent)]
     Other(#[from] io::Error),
@@ -257,6 +261,8 @@ fn diagnose(error: io::Error, dir: &Path) -> MountError {
         MountError::NotOwnDirectory
     } else if is_helpers && message.contains("Operation not permitted") {
         MountError::HelperUnprivileged
+    } else if is_helpers && message.contains("Permission denied") && is_on_fuse(dir) {
+        MountError::OnPrivateMount
     } else if is_helpers {
         let message = flitfs_client::escape(message.trim_end());
         io::Error::other(message.to_string()).into()
@@ -271,6 +277,10 @@ fn may_mount_on(dir: &Path) -> bool {
     let is_sticky_and_foreign = fs::metadata(dir)
         .is_ok_and(|it| it.mode() & Mode::SVTX.bits() != 0 && it.uid() != user.as_raw());
     user.is_root() || (rustix::fs::access(dir, Access::WRITE_OK).is_ok() && !is_sticky_and_foreign)
+}
+
+fn is_on_fuse(dir: &Path) -> bool {
+    statfs(dir).is_ok_and(|it| it.filesystem_type() == FUSE_SUPER_MAGIC)
 }
 
 /// The most threads that read the kernel's requests. There is at most one for each core.
