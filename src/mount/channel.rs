@@ -69,7 +69,7 @@ impl ToParent {
 
     /// Returns `None` if the parent has given up.
     pub(super) fn receive_device(&self) -> io::Result<Option<OwnedFd>> {
-        // `closed` may have changed the mode.
+        // `Self::closed` may have made the socket non-blocking.
         self.0.set_nonblocking(false)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -92,7 +92,7 @@ async fn answer(
     }
     let line = outcome.borrow().clone();
     stream.write_all(line.as_bytes()).await?;
-    // The connection is to last for as long as the process.
+    // The client takes the end of the connection to mean that this process has exited.
     mem::forget(stream);
     Ok(())
 }

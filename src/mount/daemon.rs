@@ -111,7 +111,7 @@ impl Daemon<'_> {
                 bail!(Reported)
             }
         };
-        // It is opened first, since the mount may come to cover it.
+        // The log is opened before mounting, since the mount may cover the log's directory.
         let is_background = matches!(self.lifetime, Lifetime::Background(_));
         let log = is_background.then(|| Log::open(&self.args.dir));
         let result = match self.mount(&client, &root) {
@@ -122,7 +122,7 @@ impl Daemon<'_> {
                 return Err(error);
             }
         };
-        // An error is yet to be logged.
+        // After an error the log is kept even if it is empty, as `main` will write the error to it.
         if let (Some(log), Ok(())) = (log, &result) {
             log.remove_if_empty();
         }
@@ -156,8 +156,8 @@ impl Daemon<'_> {
         end_on_panic(session.mounted().cloned());
         env::set_current_dir("/")?;
         if self.lifetime.parent().is_some() {
-            // No earlier, because an automounter keeps all but its own process group waiting at
-            // the mount point.
+            // This must follow the mounting. An automounter lets only its own process group reach
+            // the mount point, and would keep us waiting there once we had left that group.
             setsid()?;
         }
         let listener = session.mounted().map(Listener::bind).transpose()?;
@@ -271,5 +271,5 @@ pub(super) const SIGNAL_REPEAT_WINDOW: Duration = Duration::from_secs(1);
 /// The most threads for the requests that need the server. There is at most one for each core.
 const WORKER_THREADS_MAX: usize = 4;
 const PANIC_UNMOUNT_TIMEOUT: Duration = Duration::from_secs(2);
-/// That of any Rust program.
+/// The status with which any Rust program exits after a panic.
 const PANIC_STATUS: i32 = 101;

@@ -27,7 +27,7 @@ use supervisor::Supervisor;
 pub(crate) fn run(mut args: Args) -> Result<()> {
     let dir = mount_point::check(&args.dir);
     args.dir = dir.with_context(|| format!("cannot mount on {}", escape(&args.dir)))?;
-    // This is found out before the wait for a server.
+    // Report a missing /dev/fuse now, and not after waiting for a server.
     Session::open_device()?;
     let caller = sys::SignalState::take_over()?;
     if args.foreground && args.command.is_empty() {

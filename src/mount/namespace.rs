@@ -55,8 +55,8 @@ fn enter(uid: u32, gid: u32) -> io::Result<()> {
     fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
 }
 
-/// Otherwise a program would get capabilities in the namespace if user 0 ran it, or if its file had
-/// any.
+/// Keeps the programs that we start from gaining capabilities in the namespace, as they would if
+/// user 0 ran them or their files had any.
 fn empty_bounding_set() -> io::Result<()> {
     for bit in 0..u64::BITS {
         match remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {

@@ -139,7 +139,8 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// A daemon that exits has said why. For one that was killed, that and the clean-up fall to us.
+    /// If a signal killed the daemon, removes its mount and returns an error that says so. A daemon
+    /// that exited has reported its own error, so then the result is `otherwise`.
     fn explain(&self, daemon: WaitStatus, otherwise: anyhow::Error) -> anyhow::Error {
         let WaitStatus::Signaled(_, signal, _) = daemon else {
             return otherwise;
@@ -158,7 +159,8 @@ impl<'a> Supervisor<'a> {
     }
 }
 
-/// Those of job control stay as they are, so that Ctrl-Z stops the supervisor with its command.
+/// Blocks signals, and returns a descriptor to read them from. The signals of job control are left
+/// alone, so that Ctrl-Z stops the supervisor with its command.
 fn block_signals() -> io::Result<SignalFd> {
     let mut signals = SigSet::all();
     for signal in [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU] {
@@ -181,7 +183,10 @@ fn wait_passing_signals(mut child: Child, signals: &SignalFd) -> Result<ExitStat
     }
 }
 
-/// Whether a signal is meant for the command, which is not known to have got it too.
+/// Whether a signal is meant for the command, and the command is not known to have got it too.
+///
+/// A signal that kill(2) sent to our process group looks exactly like one that was sent to us alone.
+/// It is passed on, since a signal that comes twice does less harm than one that is lost.
 fn is_to_pass_on(signal: &siginfo, command: Pid) -> bool {
     let number = signal.ssi_signo.cast_signed();
     // A terminal signals its whole foreground process group, but tells only the leader of its

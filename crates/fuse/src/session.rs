@@ -249,7 +249,8 @@ fn config(options: &Options) -> fuser::Config {
     config
 }
 
-/// Finds the cause of a failure to mount. Of `fusermount3`'s, fuser gives only the words.
+/// Finds the cause of a failure to mount. If `fusermount3` failed, all that fuser gives us is the
+/// message that it printed.
 fn diagnose(error: io::Error, dir: &Path) -> MountError {
     let message = error.to_string();
     let is_helpers = error.raw_os_error().is_none() && message.contains("fusermount");
@@ -271,7 +272,7 @@ fn diagnose(error: io::Error, dir: &Path) -> MountError {
     }
 }
 
-/// The rule of `fusermount3`, which root need not keep.
+/// Whether `fusermount3` would let this user mount on `dir`. Root may mount anywhere.
 fn may_mount_on(dir: &Path) -> bool {
     let user = rustix::process::geteuid();
     let is_sticky_and_foreign = fs::metadata(dir)
