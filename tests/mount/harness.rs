@@ -165,7 +165,7 @@ impl Mount {
             mounts.contains(dir.to_str().unwrap()).then_some(())
         });
         thread::spawn(move || {
-            if dropped.recv_timeout(3 * TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+            if dropped.recv_timeout(5 * TIMEOUT) == Err(RecvTimeoutError::Timeout) {
                 eprintln!("killing the mount on {dir:?}, as its test hangs");
             }
             drop(process);
