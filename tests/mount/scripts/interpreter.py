@@ -53,7 +53,11 @@ os.chdir(sys.argv[1])
 os.umask(0o022)
 for line in sys.stdin:
     code = ast.parse(json.loads(line))
-    last = code.body.pop().value if isinstance(code.body[-1], ast.Expr) else ast.parse("None").body[0].value
+    last = (
+        code.body.pop().value
+        if isinstance(code.body[-1], ast.Expr)
+        else ast.parse("None").body[0].value
+    )
     try:
         exec(compile(code, "test", "exec"), names)
         answer = eval(compile(ast.Expression(last), "test", "eval"), names)

@@ -270,7 +270,17 @@ def permissions():
 
 @case
 def odd_names():
-    names = [b" ", b"-", b"a\nb", b"\xff\xfe", "é".encode(), b"e\xcc\x81", b"...", b"\\", b"n" * 255]
+    names = [
+        b" ",
+        b"-",
+        b"a\nb",
+        b"\xff\xfe",
+        "é".encode(),
+        b"e\xcc\x81",
+        b"...",
+        b"\\",
+        b"n" * 255,
+    ]
     for name in names:
         put(os.fsdecode(name), name)
     yield [(name, get(os.fsdecode(name))) for name in sorted(os.listdir(b"."))]
