@@ -348,11 +348,13 @@ def v4_locks():
     yield attempt(fcntl.flock, second, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(copy)
     yield attempt(fcntl.flock, second, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    os.close(second)
     results = set()
     for _ in range(300):
+        fcntl.flock(second, fcntl.LOCK_UN)
         with open("f") as file:
             results.add(attempt(fcntl.flock, file, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        results.add(attempt(fcntl.flock, second, fcntl.LOCK_EX | fcntl.LOCK_NB))
+    os.close(second)
     yield results
 
 

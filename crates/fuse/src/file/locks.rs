@@ -7,26 +7,35 @@
 //! The kernel does not unlock a file that is being closed. It names the process in each FLUSH, which
 //! ends its POSIX locks. The locks of flock(2) and `F_OFD_SETLK` end with the RELEASE of their open
 //! file.
+//!
+//! close(2) does not wait for that RELEASE, which another thread may therefore read only after the
+//! program's next request. So before a lock is refused, a RELEASE that may be on its way is awaited.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use flitfs_client::LockKind;
 use flitfs_client::mount::{LockOwner, OpenFile};
 use fuser::FileHandle;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::Result;
 use crate::interrupt::Interrupt;
-use crate::pending::Pending;
+use crate::moment::Moment;
+use crate::pending::{Pending, PendingGuard};
 
 #[derive(Default)]
 pub(crate) struct Locks {
     holders: Mutex<HashMap<Locker, Holder>>,
     /// The unlocking that follows a RELEASE. close(2) does not wait for it, so the next lock must.
-    pub(crate) releases: Pending,
+    releases: Pending,
+    /// Tells that such unlocking has begun.
+    release_begun: Notify,
     /// Wakes the processes of this machine that wait for a lock, which the server may not do.
     unlocked: Notify,
 }
@@ -43,17 +52,28 @@ struct Holder {
     owner: Arc<LockOwner>,
     /// The open file through which it last asked.
     fh: FileHandle,
+    /// When a descriptor of that open file was last closed.
+    flushed_at: Option<Moment>,
 }
 
 impl Locks {
     /// The NFS lock owner for a request through the open file `fh`, which uses `file`.
-    pub(crate) fn owner(&self, locker: Locker, fh: FileHandle, file: &OpenFile) -> Arc<LockOwner> {
+    pub(crate) async fn owner(
+        &self,
+        locker: Locker,
+        fh: FileHandle,
+        file: &OpenFile,
+    ) -> Arc<LockOwner> {
+        // The kernel may give the number of an owner that it has released to a new one.
+        self.releases.wait().await;
         let mut holders = self.holders.lock();
         let holder = holders.entry(locker).or_insert_with(|| Holder {
             owner: Arc::new(file.new_lock_owner()),
             fh,
+            flushed_at: None,
         });
         holder.fh = fh;
+        holder.flushed_at = None;
         holder.owner.clone()
     }
 
@@ -66,6 +86,47 @@ impl Locks {
         let holders = self.holders.lock();
         let of_file = holders.iter().filter(|(_, holder)| holder.fh == fh);
         of_file.map(|(locker, _)| *locker).collect()
+    }
+
+    /// Records that a descriptor of `fh` was closed. If it was the last, a RELEASE will follow.
+    pub(crate) fn note_flush(&self, fh: FileHandle) {
+        let mut holders = self.holders.lock();
+        for holder in holders.values_mut().filter(|holder| holder.fh == fh) {
+            holder.flushed_at = Some(Moment::now());
+        }
+    }
+
+    /// Makes further locks wait until the guard is dropped, for the unlocking after a RELEASE.
+    pub(crate) fn begin_release(&self) -> PendingGuard {
+        let guard = self.releases.begin();
+        self.release_begun.notify_waiters();
+        guard
+    }
+
+    /// Makes a `call` that takes or tests a lock without waiting. If it meets a conflict with what
+    /// may be the lock of a closed file, makes it again once that is released.
+    pub(crate) async fn despite_releases<T, F: Future<Output = Result<T>>>(
+        &self,
+        call: impl Fn() -> F,
+        is_conflict: impl Fn(&T) -> bool,
+    ) -> Result<T> {
+        for _ in 0..RETRIES_MAX {
+            let release_begun = self.release_begun.notified();
+            self.releases.wait().await;
+            let answer = call().await?;
+            if !is_conflict(&answer) {
+                return Ok(answer);
+            }
+            let is_released = match self.time_left_for_release() {
+                Some(time) => timeout(time, release_begun).await.is_ok(),
+                None => release_begun.now_or_never().is_some(),
+            };
+            if !is_released {
+                return Ok(answer);
+            }
+        }
+        self.releases.wait().await;
+        call().await
     }
 
     /// Waits for a lock until the process gets a signal. Returns whether it was granted.
@@ -118,4 +179,16 @@ impl Locks {
             holders.remove(&locker);
         }
     }
+
+    /// For how much longer the RELEASE after some FLUSH is to be expected.
+    fn time_left_for_release(&self) -> Option<Duration> {
+        let holders = self.holders.lock();
+        let flushed_at = holders.values().filter_map(|it| it.flushed_at).max()?;
+        RELEASE_DELAY_MAX.checked_sub(flushed_at.elapsed())
+    }
 }
+
+/// A thread that has read a RELEASE may have to wait this long for a core.
+const RELEASE_DELAY_MAX: Duration = Duration::from_millis(200);
+/// Other processes may go on locking and closing the file.
+const RETRIES_MAX: usize = 4;

@@ -95,10 +95,13 @@ impl FileSystem {
             })
             .await;
         }
+        if open.can_write {
+            self.commit_pending(open.id, &open.file).await;
+        }
+        open.file.locks.note_flush(fh);
         if !open.can_write {
             return Ok(());
         }
-        self.commit_pending(open.id, &open.file).await;
         let reported = open.reported.lock().by_fsync;
         let result = check(open.file.writeback.failures(), reported);
         self.drop_unsaved_pages(&open, result)

@@ -73,9 +73,11 @@ impl FileSystem {
         let kind = request.kind().ok_or(Errno::INVAL)?;
         let open = self.opens.get(request.fh)?;
         let locks = &open.file.locks;
-        locks.releases.wait().await;
-        let owner = locks.owner(request.locker, request.fh, &open.server_open);
-        owner.test_lock(request.range, kind).await
+        let owner = locks
+            .owner(request.locker, request.fh, &open.server_open)
+            .await;
+        let test = || owner.test_lock(request.range.clone(), kind);
+        locks.despite_releases(test, Option::is_some).await
     }
 
     fn check_has_locks(&self) -> Result<()> {
@@ -103,20 +105,21 @@ async fn acquire(
     wait: Option<Interrupt>,
 ) -> Result<()> {
     let locks = &open.file.locks;
-    locks.releases.wait().await;
-    let owner = locks.owner(request.locker, request.fh, &open.server_open);
+    let owner = locks
+        .owner(request.locker, request.fh, &open.server_open)
+        .await;
     let range = request.range;
-    match wait {
-        Some(interrupt)
-            if !locks
-                .wait_for(&owner, range.clone(), kind, &interrupt)
-                .await? =>
-        {
-            Err(Errno::INTR.into())
+    if let Some(interrupt) = wait {
+        if !locks.wait_for(&owner, range, kind, &interrupt).await? {
+            return Err(Errno::INTR.into());
         }
-        None if !owner.try_lock(range, kind).await? => Err(Errno::AGAIN.into()),
-        _ => Ok(()),
+    } else {
+        let try_lock = || owner.try_lock(range.clone(), kind);
+        if !locks.despite_releases(try_lock, |granted| !granted).await? {
+            return Err(Errno::AGAIN.into());
+        }
     }
+    Ok(())
 }
 
 fn is_refusal(cause: &Cause) -> bool {

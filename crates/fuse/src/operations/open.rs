@@ -110,7 +110,7 @@ impl FileSystem {
         if !open.can_write && lockers.is_empty() && silly_name.is_none() {
             return;
         }
-        let unlocking = (!lockers.is_empty()).then(|| file.locks.releases.begin());
+        let unlocking = (!lockers.is_empty()).then(|| file.locks.begin_release());
         let removing = silly_name.is_some().then(|| self.silly_removals.begin());
         let releasing = self.releases.begin();
         tokio::spawn(async move {
