@@ -62,6 +62,7 @@ mod kernel_client_v4;
 mod kernel_server;
 mod libnfs;
 mod locks;
+mod mount;
 mod nlm;
 mod package;
 mod padding;

@@ -87,7 +87,7 @@ lab_tests! {
 
 /// Runs `script` while Ganesha serves `export` on port 12049.
 #[track_caller]
-fn with_ganesha(script: &str) {
+pub(crate) fn with_ganesha(script: &str) {
     in_namespaces(&format!(
         "mkdir -p /run/rpcbind /run/bench/export
         mount --bind export /run/bench/export
