@@ -59,10 +59,9 @@ impl FileSystem {
         caller: Caller,
         id: INodeNo,
     ) -> Result<FileHandle> {
-        // Many a directory is opened and never listed. If an ACL forbids listing, READDIR fails.
-        if !self.inodes.lock().get(id)?.last_seen.is_readable_by_all() {
-            self.require(&caller, id, AccessMask::READ).await?;
-        }
+        // This call also finds out whether another client has replaced the directory. The kernel
+        // looks a stale name up again for an open, but not for a listing.
+        self.require(&caller, id, AccessMask::READ).await?;
         Ok(self.directories.insert(OpenDirectory {
             caller,
             id,
