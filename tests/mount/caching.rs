@@ -47,6 +47,42 @@ fn a_cached_name_leads_to_the_file_that_has_replaced_it() {
 }
 
 #[test]
+fn a_cached_name_leads_to_the_directory_that_has_replaced_it() {
+    let server = Server::start();
+    for version in VERSIONS {
+        let mount = server.mount(version, LONG_CACHE);
+        for round in 0..3 {
+            server.run(&format!("rm -rf dir; mkdir dir; touch dir/{round}"));
+            assert_eq!(mount.run("ls dir"), format!("{round}\n"));
+        }
+    }
+}
+
+/// Unlike read(2), these calls do not make the kernel ask for the file's size.
+#[test]
+fn any_call_after_an_open_finds_that_the_file_has_grown() {
+    let server = Server::start();
+    for version in VERSIONS {
+        let mount = server.mount(version, LONG_CACHE);
+        let mut python = mount.python();
+        python.exec("copy = os.open('copy', O_CREAT | O_WRONLY)");
+        for (call, result) in [
+            ("os.sendfile(copy, fd, 0, 99)", "7"),
+            ("os.copy_file_range(fd, copy, 99)", "7"),
+            ("os.write(fd, b'x'); os.lseek(fd, 0, SEEK_CUR)", "8"),
+        ] {
+            let name = fastrand::u64(..);
+            server.run(&format!("printf old >{name}"));
+            mount.run(&format!("stat {name}"));
+            server.run(&format!("printf more >>{name}"));
+            python.exec(&format!("fd = os.open('{name}', O_RDWR | O_APPEND)"));
+            assert_eq!(python.eval(call), result, "{call} on {version}");
+            assert_eq!(python.eval("os.pread(fd, 7, 0)"), "b'oldmore'");
+        }
+    }
+}
+
+#[test]
 fn creating_a_file_that_another_has_just_made_opens_it() {
     let server = Server::start();
     for version in VERSIONS {

@@ -65,6 +65,7 @@ impl FileSystem {
             return Err(Errno::STALE.into());
         }
         if has_changed || self.inodes.lock().get(id)?.pages == Pages::Outdated {
+            self.raise_kernels_size(&opening, metadata.size)?;
             self.drop_outdated_pages(id).await?;
         }
         self.finish_open(opening, &metadata)
@@ -228,6 +229,22 @@ impl FileSystem {
             self.files.keep_delegation(file, delegated);
         }
         Ok(attributes.metadata)
+    }
+
+    /// Tells the kernel that a file may have grown. sendfile(2), copy_file_range(2) and page faults go
+    /// by its cached size, even one that has expired, and a reply to OPEN carries no attributes.
+    ///
+    /// The only way is to store a byte at the end. That byte is made up, so this is done only while
+    /// nobody has the file open, and the caller must drop the pages next.
+    fn raise_kernels_size(&self, opening: &Opening<'_>, size: u64) -> Result<()> {
+        if size == 0 || opening.file.state.lock().opens > 0 {
+            return Ok(());
+        }
+        self.inodes.lock().get(opening.id)?.pages = Pages::Outdated;
+        if let Err(error) = self.notifier().store(opening.id, size - 1, &[0]) {
+            debug!("the kernel does not take a file's size: {error}");
+        }
+        Ok(())
     }
 
     fn finish_open(&self, opening: Opening<'_>, metadata: &Metadata) -> Result<FileHandle> {
