@@ -134,8 +134,8 @@ impl Drop for Server {
 
 /// `flitfs mount` in the foreground.
 pub(crate) struct Mount {
-    /// A thread kills the process when this is dropped, or when a test has hung on the mount.
-    keep_alive: Option<mpsc::Sender<()>>,
+    /// The thread kills the process when the sender is dropped, or when a test has hung on the mount.
+    watchdog: Option<(mpsc::Sender<()>, thread::JoinHandle<()>)>,
     home: TempDir,
 }
 
@@ -154,9 +154,8 @@ impl Mount {
             .arg(&dir)
             .stderr(append_to(&home.path().join("log")));
         let mut process = KillOnDrop::spawn(&mut command);
-        let (keep_alive, dropped) = mpsc::channel();
-        let mount = Self {
-            keep_alive: Some(keep_alive),
+        let mut mount = Self {
+            watchdog: None,
             home,
         };
         eventually(|| {
@@ -164,12 +163,14 @@ impl Mount {
             let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
             mounts.contains(dir.to_str().unwrap()).then_some(())
         });
-        thread::spawn(move || {
+        let (sender, dropped) = mpsc::channel();
+        let watchdog = thread::spawn(move || {
             if dropped.recv_timeout(5 * TIMEOUT) == Err(RecvTimeoutError::Timeout) {
                 eprintln!("killing the mount on {dir:?}, as its test hangs");
             }
             drop(process);
         });
+        mount.watchdog = Some((sender, watchdog));
         mount
     }
 
@@ -187,7 +188,7 @@ impl Mount {
         Python::start(&self.dir())
     }
 
-    pub(crate) fn log(&self) -> String {
+    fn log(&self) -> String {
         fs::read_to_string(self.home.path().join("log")).unwrap()
     }
 }
@@ -196,7 +197,10 @@ impl Drop for Mount {
     fn drop(&mut self) {
         let mut unmount = Command::new("fusermount3");
         _ = unmount.arg("-uz").arg(self.dir()).status();
-        self.keep_alive = None;
+        if let Some((sender, watchdog)) = self.watchdog.take() {
+            drop(sender);
+            watchdog.join().unwrap();
+        }
         print_log_on_failure("mount", self.home.path());
         assert!(thread::panicking() || !self.log().contains("panicked"));
     }
@@ -263,7 +267,7 @@ impl Python {
 }
 
 /// A command that runs `script` in `dir`, stops at its first failure, and finds the lab's tools.
-pub(crate) fn bash(dir: &Path, script: &str) -> Command {
+fn bash(dir: &Path, script: &str) -> Command {
     let lab_dir = env::var("LAB_DIR").unwrap_or("/var/tmp/flitfs-lab".into());
     let prelude = include_str!("../lab/scripts/prelude.sh");
     let mut command = Command::new("bash");
