@@ -118,3 +118,28 @@ fn user(mount: &Mount, id: u32, groups: &[u32]) -> Python {
     ));
     python
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_without_the_right_reaches_no_other_users_fifo_or_socket() {
+    let server = Server::start();
+    server.run("chmod 777 .");
+    let mount = server.mount("4.2", SHARED);
+    let [mut owner, mut other] = [1001, 1002].map(|id| user(&mount, id, &[]));
+    owner.exec("import socket; os.mkfifo('fifo', 0o600); reader = os.open('fifo', os.O_RDWR)");
+    owner.exec("s = socket.socket(socket.AF_UNIX); s.bind('socket'); s.listen()");
+    other.exec("import socket; names = os.listdir()");
+    let write = "os.write(os.open('fifo', os.O_WRONLY | os.O_NONBLOCK), b'x')";
+    let connect = "socket.socket(socket.AF_UNIX).connect('socket')";
+    for _ in 0..2 {
+        assert_eq!(other.eval(write), "ENXIO");
+        assert_eq!(other.eval(connect), "ECONNREFUSED");
+        assert_eq!(owner.eval(write), "1");
+        assert_eq!(owner.eval(connect), "None");
+    }
+    let number = "os.stat('fifo').st_ino";
+    assert_eq!(other.eval(number), owner.eval(number));
+    owner.exec("os.chmod('fifo', 0o622); os.chmod('socket', 0o777)");
+    assert_eq!(other.eval(write), "1");
+    assert_eq!(other.eval(connect), "None");
+}

@@ -21,7 +21,7 @@ use crate::moment::Moment;
 pub(crate) struct Inodes {
     by_id: HashMap<INodeNo, Box<Inode>>,
     displaced: HashMap<Handle, INodeNo>,
-    /// The inode number of each displaced file.
+    /// The inode number that goes with each spare ID.
     numbers: HashMap<INodeNo, INodeNo>,
     last_spare_id: u64,
     root_device: u64,
@@ -120,13 +120,23 @@ impl Inodes {
         Ok(id)
     }
 
+    /// Like [`Self::look_up`], but makes an inode that no other lookup will find.
+    pub(crate) fn look_up_apart(&mut self, node: &Node) -> INodeNo {
+        let id = self.spare_id(INodeNo(self.number(&node.metadata)));
+        self.by_id.insert(id, Inode::new(node));
+        id
+    }
+
     pub(crate) fn forget(&mut self, id: INodeNo, lookups: u64) {
         let Some(inode) = self.by_id.get_mut(&id) else {
             return;
         };
         inode.lookups = inode.lookups.saturating_sub(lookups);
         if inode.lookups == 0 && id != INodeNo::ROOT {
-            self.displaced.remove(&inode.handle());
+            let handle = inode.handle();
+            if self.displaced.get(&handle) == Some(&id) {
+                self.displaced.remove(&handle);
+            }
             self.numbers.remove(&id);
             self.by_id.remove(&id);
         }
@@ -157,16 +167,23 @@ impl Inodes {
 
     fn free_id(&mut self, node: &Node) -> INodeNo {
         let number = INodeNo(self.number(&node.metadata));
-        let mut id = number;
-        while self.by_id.contains_key(&id) {
-            self.last_spare_id -= 1;
-            id = INodeNo(self.last_spare_id);
+        if !self.by_id.contains_key(&number) {
+            return number;
         }
-        if id != number {
-            self.displaced.insert(node.handle, id);
-            self.numbers.insert(id, number);
-        }
+        let id = self.spare_id(number);
+        self.displaced.insert(node.handle, id);
         id
+    }
+
+    fn spare_id(&mut self, number: INodeNo) -> INodeNo {
+        loop {
+            self.last_spare_id -= 1;
+            let id = INodeNo(self.last_spare_id);
+            if !self.by_id.contains_key(&id) {
+                self.numbers.insert(id, number);
+                return id;
+            }
+        }
     }
 }
 

@@ -4,7 +4,8 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 use std::time::Duration;
 
-use flitfs_client::mount::Node;
+use flitfs_client::FileType;
+use flitfs_client::mount::{AccessMask, Node};
 use fuser::INodeNo;
 use rustix::io::Errno;
 
@@ -35,6 +36,13 @@ impl FileSystem {
             });
         };
         self.note_lookup(&caller, dir);
+        if let Some(rights) = self.rights_to_share(&node) {
+            if caller.mount.access(node.handle, rights).await?.is_empty() {
+                let id = self.inodes.lock().look_up_apart(&node);
+                return self.entry_for(id, dir, &node, asked_at);
+            }
+            return self.entry(dir, &name, &node, asked_at);
+        }
         self.cache_name(&caller, dir, &name, node, asked_at);
         self.entry(dir, &name, &node, asked_at)
     }
@@ -70,6 +78,10 @@ impl FileSystem {
             inodes.locate(id, dir, name);
             id
         };
+        self.entry_for(id, dir, node, asked_at)
+    }
+
+    fn entry_for(&self, id: INodeNo, dir: INodeNo, node: &Node, asked_at: Moment) -> Result<Entry> {
         let mut attr = self.attr(&self.record(id, node.metadata, asked_at)?);
         // The kernel must ask for the inode number of a displaced file.
         if attr.attr.ino != id {
@@ -78,6 +90,19 @@ impl FileSystem {
         }
         let ttl = self.name_ttl(dir, asked_at);
         Ok(Entry { attr, ttl })
+    }
+
+    /// The rights of which a user needs one to get the same inode for `node` as others do.
+    ///
+    /// The kernel opens a FIFO and connects to a socket without asking us, and finds the other end
+    /// by the inode. A user without the right gets an inode apart, which has no other end.
+    fn rights_to_share(&self, node: &Node) -> Option<AccessMask> {
+        match node.metadata.file_type {
+            _ if !self.options.allow_other => None,
+            FileType::Fifo => Some(AccessMask::READ | AccessMask::MODIFY),
+            FileType::Socket => Some(AccessMask::MODIFY),
+            _ => None,
+        }
     }
 
     pub(super) fn cache_name(
@@ -110,6 +135,7 @@ impl FileSystem {
         // this mount has changed since is let through, as the kernel is told not to cache those.
         let is_latest = inodes.get(id).ok()?.last_seen.change == node.metadata.change;
         let is_valid = is_latest
+            && self.rights_to_share(&node).is_none()
             && (node.metadata.is_dir() || !inodes.has_changed_since(id, asked_at))
             && !inodes.has_changed_since(dir, asked_at)
             && !self.time_left(asked_at).is_zero();
