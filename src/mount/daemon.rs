@@ -43,7 +43,8 @@ pub(super) fn run(args: &Args, lifetime: Lifetime) -> Result<()> {
     limits::prepare()?;
     let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(cores.min(WORKER_THREADS_MAX));
+    // Threads that share one connection spend more on waking each other than they gain.
+    builder.worker_threads(options.connections.clamp(1, cores));
     let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(async {
         let _capture = args
@@ -268,8 +269,6 @@ pub(super) const GAVE_UP: &str = "ended by a second signal, so data may not have
 /// both the shell and the kernel.
 pub(super) const SIGNAL_REPEAT_WINDOW: Duration = Duration::from_secs(1);
 
-/// The most threads for the requests that need the server. There is at most one for each core.
-const WORKER_THREADS_MAX: usize = 4;
 const PANIC_UNMOUNT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The status with which any Rust program exits after a panic.
 const PANIC_STATUS: i32 = 101;
