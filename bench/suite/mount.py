@@ -17,6 +17,7 @@ FILES = 20_000
 GUEST_FILES = 2_000
 SFTP_PORT = 2222
 MOUNT_POINT = WORK / "mnt"
+WRITE = f"dd if=/dev/zero of={MOUNT_POINT}/new bs=1M"
 # GNU tar reads no data if its archive is /dev/null.
 TAR = "tar -cf - -C {} . | cat >/dev/null"
 
@@ -25,20 +26,20 @@ def measure(settings: Settings) -> None:
     file, tree = exports.large_file(), exports.small_files("tree", FILES)
     workloads = {
         "Read 1 GiB": f"dd if={MOUNT_POINT / file.name} of=/dev/null bs=1M",
-        "Write 1 GiB, with `fsync`": f"dd if=/dev/zero of={MOUNT_POINT}/new bs=1M count=1k conv=fsync",
+        "Write 1 GiB, with `fsync`": f"{WRITE} count=1k conv=fsync",
         f"`tar` of {FILES:,} files": TAR.format(MOUNT_POINT / tree.name),
     }
-    report.table("Fresh mounts, in seconds", "Workload", "sshfs", "flitfs", "Times as fast")
+    report.table("Fresh mounts, in seconds", "Workload", "Local", "sshfs", "flitfs", "Times sshfs")
     with servers.flitfs() as server, sftp_server():
         sshfs = ["sshfs", "-f", "-o", f"directport={SFTP_PORT}", f"127.0.0.1:{EXPORT}", MOUNT_POINT]
         mounts = {"sshfs": sshfs, "flitfs": mount_command(server)}
         exports.settle(file)
         run("bash", "-c", TAR.format(tree))
         for title, script in workloads.items():
-            times = settings.alternate(
-                {name: partial(time_on_fresh_mount, it, script) for name, it in mounts.items()}
-            )
-            row(title, times["sshfs"], times["flitfs"])
+            runs = {name: partial(time_on_fresh_mount, it, script) for name, it in mounts.items()}
+            local = partial(time_script, script.replace(str(MOUNT_POINT), str(EXPORT)))
+            times = settings.alternate({"local": local} | runs)
+            row(title, times["local"], times["sshfs"], times["flitfs"])
 
 
 def measure_in_guest(settings: Settings) -> None:
@@ -60,8 +61,8 @@ def measure_in_guest(settings: Settings) -> None:
     try:
         run(*LAB, "up", "rxe")
         shutil.copy(WORK / "bin/flitfs", run(*LAB, "share").strip())
-        setup = "cp /share/flitfs /usr/bin/; modprobe fuse; tc qdisc add dev eth0 root netem delay 2ms"
-        run(*LAB, "guest", f"set -e; {setup}")
+        run(*LAB, "guest", "cp /share/flitfs /usr/bin/ && modprobe fuse")
+        run(*LAB, "guest", "tc qdisc add dev eth0 root netem delay 2ms")
         with servers.flitfs(prefix=(*LAB, "host", *AS_USER), address="10.77.0.1"):
             times = settings.alternate({name: partial(time, it) for name, it in mounts.items()})
         row(f"`tar` of {GUEST_FILES:,} files", times["kernel"], times["flitfs"])
@@ -79,7 +80,7 @@ def measure_memory() -> None:
             (directory / str(name)).touch()
     workloads = {
         "`find -ls` of a million files": f"find {MOUNT_POINT / million.name} -ls >/dev/null",
-        "Write 10 GiB": f"dd if=/dev/zero of={MOUNT_POINT}/new bs=1M count=10k",
+        "Write 10 GiB": f"{WRITE} count=10k",
     }
     with servers.flitfs() as server:
         for title, script in workloads.items():
@@ -90,8 +91,9 @@ def measure_memory() -> None:
     shutil.rmtree(million)
 
 
-def row(title: str, theirs: list[float], ours: list[float]) -> None:
-    report.row(title, report.spread(theirs, 2), report.spread(ours, 2), report.times(theirs, ours))
+def row(title: str, *times: list[float]) -> None:
+    """The last of `times` is ours, and is compared with the one before."""
+    report.row(title, *(report.spread(it, 2) for it in times), report.times(times[-2], times[-1]))
 
 
 def mount_command(server: servers.Server) -> Command:
@@ -100,7 +102,11 @@ def mount_command(server: servers.Server) -> Command:
 
 def time_on_fresh_mount(mount: Command, script: str) -> float:
     with mounted(mount):
-        seconds = timed(*AS_USER, "bash", "-o", "pipefail", "-c", script)
+        return time_script(script)
+
+
+def time_script(script: str) -> float:
+    seconds = timed(*AS_USER, "bash", "-o", "pipefail", "-c", script)
     (EXPORT / "new").unlink(missing_ok=True)
     run("sync", "--file-system", EXPORT)
     return seconds
