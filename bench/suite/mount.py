@@ -15,7 +15,8 @@ from .system import AS_USER, WORK, Command, Process, run, timed, user_directory
 FILES = 20_000
 # The emulated guest takes over a millisecond for each file.
 GUEST_FILES = 2_000
-SFTP_PORT = 2222
+# How OpenSSH's sftp-server gets its data on each port: from socat, or from the socket itself.
+SFTP_PORTS = {"sshfs, relayed": (2222, ""), "sshfs, direct": (2223, ",nofork")}
 MOUNT_POINT = WORK / "mnt"
 WRITE = f"dd if=/dev/zero of={MOUNT_POINT}/new bs=1M"
 # GNU tar reads no data if its archive is /dev/null.
@@ -29,17 +30,18 @@ def measure(settings: Settings) -> None:
         "Write 1 GiB, with `fsync`": f"{WRITE} count=1k conv=fsync",
         f"`tar` of {FILES:,} files": TAR.format(MOUNT_POINT / tree.name),
     }
-    report.table("Fresh mounts, in seconds", "Workload", "Local", "sshfs", "flitfs", "Times sshfs")
-    with servers.flitfs() as server, sftp_server():
-        sshfs = ["sshfs", "-f", "-o", f"directport={SFTP_PORT}", f"127.0.0.1:{EXPORT}", MOUNT_POINT]
-        mounts = {"sshfs": sshfs, "flitfs": mount_command(server)}
+    ratios = [f"Times {name}" for name in SFTP_PORTS]
+    report.table("Fresh mounts, in seconds", "Workload", "Local", *SFTP_PORTS, "flitfs", *ratios)
+    with servers.flitfs() as server, contextlib.ExitStack() as stack:
+        mounts = {name: stack.enter_context(sftp_server(*it)) for name, it in SFTP_PORTS.items()}
+        mounts["flitfs"] = mount_command(server)
         exports.settle(file)
         run("bash", "-c", TAR.format(tree))
         for title, script in workloads.items():
             runs = {name: partial(time_on_fresh_mount, it, script) for name, it in mounts.items()}
             local = partial(time_script, script.replace(str(MOUNT_POINT), str(EXPORT)))
             times = settings.alternate({"local": local} | runs)
-            row(title, times["local"], times["sshfs"], times["flitfs"])
+            row(title, times, *SFTP_PORTS)
 
 
 def measure_in_guest(settings: Settings) -> None:
@@ -65,7 +67,7 @@ def measure_in_guest(settings: Settings) -> None:
         run(*LAB, "guest", "tc qdisc add dev eth0 root netem delay 2ms")
         with servers.flitfs(prefix=(*LAB, "host", *AS_USER), address="10.77.0.1"):
             times = settings.alternate({name: partial(time, it) for name, it in mounts.items()})
-        row(f"`tar` of {GUEST_FILES:,} files", times["kernel"], times["flitfs"])
+        row(f"`tar` of {GUEST_FILES:,} files", times, "kernel")
     finally:
         run(*LAB, "down")
 
@@ -91,9 +93,9 @@ def measure_memory() -> None:
     shutil.rmtree(million)
 
 
-def row(title: str, *times: list[float]) -> None:
-    """The last of `times` is ours, and is compared with the one before."""
-    report.row(title, *(report.spread(it, 2) for it in times), report.times(times[-2], times[-1]))
+def row(title: str, times: dict[str, list[float]], *rivals: str) -> None:
+    ratios = [report.times(times[rival], times["flitfs"]) for rival in rivals]
+    report.row(title, *(report.spread(it, 2) for it in times.values()), *ratios)
 
 
 def mount_command(server: servers.Server) -> Command:
@@ -124,10 +126,10 @@ def mounted(command: Command) -> Iterator[Process]:
 
 
 @contextlib.contextmanager
-def sftp_server() -> Iterator[Process]:
-    """OpenSSH's sftp-server with the socket as its standard input and output, so without ssh."""
-    listen = f"TCP-LISTEN:{SFTP_PORT},bind=127.0.0.1,reuseaddr,fork,nodelay"
-    command = [*AS_USER, "socat", listen, "EXEC:/usr/lib/openssh/sftp-server,nofork"]
-    with Process(command, WORK / "sftp.log") as process:
-        process.wait_until(partial(servers.is_listening, SFTP_PORT))
-        yield process
+def sftp_server(port: int, options: str) -> Iterator[Command]:
+    """Serves SFTP without ssh. Yields the command that mounts the export from it."""
+    listen = f"TCP-LISTEN:{port},bind=127.0.0.1,reuseaddr,fork,nodelay"
+    command = [*AS_USER, "socat", listen, f"EXEC:/usr/lib/openssh/sftp-server{options}"]
+    with Process(command, WORK / f"sftp-{port}.log") as process:
+        process.wait_until(partial(servers.is_listening, port))
+        yield ["sshfs", "-f", "-o", f"directport={port}", f"127.0.0.1:{EXPORT}", MOUNT_POINT]

@@ -232,3 +232,38 @@ fn a_listing_brings_attributes_and_a_small_file_then_takes_one_call() {
         assert_eq!((server.calls() - calls) / FILES, 1, "on {version}");
     }
 }
+
+#[test]
+fn files_that_were_read_ahead_in_the_order_of_the_listing_are_still_checked_at_their_open() {
+    let server = Server::start();
+    for version in VERSIONS {
+        server.run("for n in {1..100}; do printf old >$n; done; sleep 0.1");
+        let mount = server.mount(version, LONG_CACHE);
+        let mut python = mount.python();
+        let reads = server.count("READ");
+        python.exec(
+            "names = os.listdir(); read = lambda some: {Path(it).read_text() for it in some}",
+        );
+        assert_eq!(python.eval("read(names[:40])"), "{'old'}");
+        wait_until(|| server.count("READ") > reads + 45);
+        server.run("for n in {1..100}; do printf new 1<>$n; done");
+        assert_eq!(python.eval("read(names[40:])"), "{'new'}", "on {version}");
+    }
+}
+
+#[test]
+fn a_large_directory_is_listed_again_in_place_of_a_lookup_for_each_file() {
+    const FILES: u64 = 1000;
+    let server = Server::start();
+    server.run(&format!("seq {FILES} | xargs touch"));
+    let mount = server.mount("4.2", "--cache-seconds 5");
+    let mut python = mount.python();
+    python.exec("import time; names = os.listdir(); time.sleep(5)");
+    server.run(&format!("seq {FILES} | xargs truncate -s 7"));
+    let listings = server.count("READDIR");
+    let sizes = |names| format!("{{os.stat(it).st_size for it in names[{names}]}}");
+    assert_eq!(python.eval(&sizes(":100")), "{7}");
+    wait_until(|| server.count("READDIR") > listings);
+    assert_eq!(python.eval(&sizes("100:")), "{7}");
+    assert!(server.count("LOOKUP") < FILES / 2);
+}

@@ -9,6 +9,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::time::{Duration, SystemTime};
 
 use flitfs_client::mount::{Handle, Node};
 use flitfs_client::{FileType, Metadata};
@@ -234,11 +235,24 @@ impl LastSeen {
         }
     }
 
+    pub(crate) fn is_regular(&self) -> bool {
+        self.file_type == FileType::Regular
+    }
+
     pub(crate) fn is_readable_by_all(&self) -> bool {
         self.mode & 0o444 == 0o444
     }
 }
 
+/// Whether the file has only just changed. Many servers make the change attribute from the ctime,
+/// and a second change within one tick of their clock then leaves it as it is.
+pub(crate) fn may_change_unnoticed(metadata: &Metadata) -> bool {
+    let age = SystemTime::now().duration_since(metadata.changed);
+    age.unwrap_or_else(|ahead| ahead.duration()) < CLOCK_TICK_MAX
+}
+
+/// Two ticks of the slowest clock that Linux can have.
+const CLOCK_TICK_MAX: Duration = Duration::from_millis(20);
 /// 2^64 divided by the golden ratio. Multiplying by it spreads small numbers over all 64 bits.
 const FIBONACCI_HASH: u64 = 0x9e37_79b9_7f4a_7c15;
 

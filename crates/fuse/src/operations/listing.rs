@@ -114,10 +114,13 @@ impl FileSystem {
         }
         for (next, (entry, asked_at)) in (offset.max(DOTS) + 1..).zip(&cursor.entries) {
             let listed = self.listed_entry(&dir, entry, *asked_at);
-            if !add(next, &entry.name, &listed) {
-                if let ListedEntry::WithAttributes(entry) = listed {
-                    self.forget(entry.attr.attr.ino, 1);
-                }
+            let fits = add(next, &entry.name, &listed);
+            match listed {
+                ListedEntry::WithAttributes(entry) if fits => self.note_listed(entry.attr.attr.ino),
+                ListedEntry::WithAttributes(entry) => self.forget(entry.attr.attr.ino, 1),
+                ListedEntry::Bare(..) => {}
+            }
+            if !fits {
                 return;
             }
         }

@@ -9,6 +9,7 @@ mod lookup;
 mod open;
 mod relist;
 mod remove;
+mod small_files;
 mod xattr;
 
 use std::collections::HashMap;
@@ -43,6 +44,7 @@ pub(crate) struct FileSystem {
     owners: Owners,
     names: NameCache,
     listed: relist::ListedDirectories,
+    listing_order: small_files::ListingOrder,
     files: Files,
     opens: OpenTable<Open>,
     directories: OpenTable<listing::OpenDirectory>,
@@ -102,6 +104,7 @@ impl FileSystem {
             inodes: Mutex::new(Inodes::new(root)),
             names: NameCache::default(),
             listed: relist::ListedDirectories::default(),
+            listing_order: small_files::ListingOrder::default(),
             files: Files::default(),
             opens: OpenTable::new(),
             directories: OpenTable::new(),

@@ -8,7 +8,6 @@
 
 use std::ffi::OsStr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use flitfs_client::mount::{AccessMask, Created, Handle, OpenFile};
 use flitfs_client::{Access, Metadata};
@@ -18,10 +17,11 @@ use rustix::io::Errno;
 use tracing::debug;
 
 use super::io::ReportedFailures;
+use super::small_files::Contents;
 use super::{Caller, Entry, FileSystem, Open};
 use crate::Result;
 use crate::file::{Delegated, File};
-use crate::inodes::{LastSeen, Pages};
+use crate::inodes::{Pages, may_change_unnoticed};
 use crate::moment::Moment;
 
 /// An open that is under way.
@@ -54,7 +54,7 @@ impl FileSystem {
         let before = self.inodes.lock().get(id)?.last_seen;
         let metadata = if let Some(metadata) = self.open_delegated(&opening)? {
             metadata
-        } else if let Some(metadata) = self.open_small(&opening, before).await? {
+        } else if let Some(metadata) = self.open_small(&opening).await? {
             metadata
         } else {
             self.open_on_server(&opening).await?
@@ -160,30 +160,19 @@ impl FileSystem {
         Ok(Some(known.metadata))
     }
 
-    /// Opens a small file that was never open by reading it, which also checks the permission.
-    async fn open_small(
-        &self,
-        opening: &Opening<'_>,
-        before: LastSeen,
-    ) -> Result<Option<Metadata>> {
-        let id = opening.id;
-        let is_suitable = self.inodes.lock().get(id)?.pages == Pages::Empty
-            && before.size <= SMALL_FILE_BYTES_MAX
-            && before.is_readable_by_all()
-            && !can_write(opening.flags)
-            && !opening.flags.intersects(OFlags::DIRECT | FOR_EXECUTION);
-        if !is_suitable {
+    /// Opens a small file that was never open by reading it.
+    async fn open_small(&self, opening: &Opening<'_>) -> Result<Option<Metadata>> {
+        let Opening {
+            caller, id, flags, ..
+        } = *opening;
+        if can_write(flags) || flags.intersects(OFlags::DIRECT | FOR_EXECUTION) {
             return Ok(None);
         }
         let asked_at = Moment::now();
-        let read = opening
-            .server_open
-            .read_with_metadata(0, before.size.max(1) as usize);
-        let (data, metadata) = read.await?;
-        // The attributes are from after the read, so the data may be older than a new change.
-        if metadata.change != before.change || metadata.size != data.len() as u64 {
+        let read = self.read_small_file(caller, id, &opening.server_open);
+        let Some(Contents { data, metadata }) = read.await? else {
             return Ok(None);
-        }
+        };
         self.record(id, metadata, asked_at)?;
         // This cannot wait for a request, since no page of a file that was never open is being read.
         if let Err(error) = self.notifier().store(id, 0, &data) {
@@ -292,15 +281,5 @@ fn check_rights(flags: OFlags, granted: AccessMask) -> Result<()> {
     Ok(())
 }
 
-/// Whether the file has only just changed. Many servers make the change attribute from the ctime,
-/// and a second change within one tick of their clock then leaves it as it is.
-fn may_change_unnoticed(metadata: &Metadata) -> bool {
-    let age = SystemTime::now().duration_since(metadata.changed);
-    age.unwrap_or_else(|ahead| ahead.duration()) < CLOCK_TICK_MAX
-}
-
 /// The flag with which execve(2) opens a program (Linux's `__FMODE_EXEC`).
 const FOR_EXECUTION: OFlags = OFlags::from_bits_retain(0x20);
-const SMALL_FILE_BYTES_MAX: u32 = 256 << 10;
-/// Two ticks of the slowest clock that Linux can have.
-const CLOCK_TICK_MAX: Duration = Duration::from_millis(20);
