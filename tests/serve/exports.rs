@@ -137,11 +137,11 @@ fn sighup_reloads_the_good_entries_and_keeps_the_rules_of_the_others() {
     home.write_exports("~/data localhost(insecure)");
     let server = home.serve(&["--exports", "exports"]).unwrap();
     let banner = home.read("log");
+    let (notes, commands) = banner.split_once("To use it:\n  flitfs ").unwrap();
     assert!(
-        banner.contains("add --listen") && !banner.contains("rpcbind"),
+        notes.contains("add --listen") && !notes.contains("rpcbind"),
         "{banner}"
     );
-    let (_, commands) = banner.split_once("To use it:\n  flitfs ").unwrap();
     let list = || home.run(commands.lines().next().unwrap());
     assert_eq!(list().1, "file\n");
     let (_, _, second) = home.run("serve --exports exports --state-dir state --port 0");
