@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use fastrand::Rng;
-use flitfs_rpc::client::{Client, Config};
+use flitfs_rpc::client::{Client, Config, OutageLog};
 use flitfs_rpc::{Credential, SysCredential, Transport};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
@@ -70,7 +70,7 @@ async fn take_turns(mut locker: impl Locker, mut rng: Rng, must_stop: Arc<Atomic
     }
 }
 
-/// The default timeout is longer than the fault period, so no call on this connection fails.
+/// Like Linux's, this client is hard, so no call fails however often its connection breaks.
 async fn connect(transport: Transport) -> Client {
     let config = Config {
         transport,
@@ -81,7 +81,9 @@ async fn connect(transport: Transport) -> Client {
         _ => SERVER.port(),
     };
     let addr = SocketAddr::new(SERVER.ip(), port);
-    Client::connect(addr, config).await.unwrap()
+    let client = Client::connect(addr, config).await.unwrap();
+    client.make_hard(Arc::new(OutageLog::new(addr)));
+    client
 }
 
 fn credential() -> Credential {
