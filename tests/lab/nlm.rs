@@ -166,7 +166,7 @@ fn lock_and_reboot(lab: &Lab, server: &Server, mount: &Mount, meanwhile: impl Fn
         statd=$(cat /run/rpc.statd.pid)
         kill "$statd"
         await test ! -e /proc/"$statd"/fd/0
-        sm-notify -f
+        sm-notify -f 3>&-
         rpc.statd --no-notify 3>&-
         await test -e /share/freed; rm /share/freed"#;
     thread::scope(|scope| {
