@@ -343,9 +343,10 @@ const WHOLE: LockRange = LockRange {
     length: u64::MAX,
 };
 /// Why a sound OPEN or LOCK can fail.
-const REFUSALS: [Status; 4] = [
+const REFUSALS: [Status; 5] = [
     Status::DENIED,
     Status::GRACE,
     Status::NO_GRACE,
+    Status::RECLAIM_BAD,
     Status::RECLAIM_CONFLICT,
 ];
