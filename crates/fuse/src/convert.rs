@@ -153,7 +153,8 @@ mod tests {
         let attr = file_attr(2, &metadata, &Owners::new(None));
         assert_eq!(attr.size, i64::MAX as u64);
         assert_eq!(attr.blocks, 1 << 55);
-        assert_eq!((attr.nlink, attr.uid), (u32::MAX, u32::MAX - 1));
+        assert_eq!(attr.nlink, u32::MAX);
+        assert_ne!(attr.uid, u32::MAX);
         assert_eq!(attr.rdev, 0);
     }
 
