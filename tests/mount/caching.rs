@@ -228,7 +228,9 @@ fn a_listing_brings_attributes_and_a_small_file_then_takes_one_call() {
         assert!(server.calls() - calls < FILES / 10, "on {version}");
 
         let calls = server.calls();
-        assert_eq!(mount.run("cat *"), server.run("cat *"));
+        // No file system lists them in this order, so none is read ahead.
+        let read = "cat $(printf '%s\\n' * | rev | sort | rev)";
+        assert_eq!(mount.run(read), server.run(read));
         assert_eq!((server.calls() - calls) / FILES, 1, "on {version}");
     }
 }
