@@ -193,17 +193,6 @@ impl Drop for BusyHost {
 struct NlmProtocol(Weak<Nlm>);
 
 impl ClientProtocol for NlmProtocol {
-    /// NLM has no delegations.
-    fn recall<'a>(
-        &'a self,
-        _: &'a Client,
-        _: Stateid,
-        _: Handle,
-        _: &'a (dyn Fn() -> bool + Sync),
-    ) -> BoxFuture<'a, bool> {
-        Box::pin(async { true })
-    }
-
     fn notify_lock<'a>(
         &'a self,
         client: &'a Client,

@@ -47,22 +47,27 @@ pub(crate) type ClientId = u64;
 /// What the state needs from the protocol that a client speaks. No lock is held during a call.
 pub(crate) trait ClientProtocol: Send + Sync {
     /// Recalls a delegation, if `is_wanted` still returns true when the callback's turn comes.
-    /// Returns whether the client is known to have received the recall.
+    /// Returns whether the client is known to have received the recall. A protocol without
+    /// delegations is never asked.
     fn recall<'a>(
         &'a self,
-        client: &'a Client,
-        stateid: Stateid,
-        file: Handle,
-        is_wanted: &'a (dyn Fn() -> bool + Sync),
-    ) -> BoxFuture<'a, bool>;
+        _client: &'a Client,
+        _stateid: Stateid,
+        _file: Handle,
+        _is_wanted: &'a (dyn Fn() -> bool + Sync),
+    ) -> BoxFuture<'a, bool> {
+        Box::pin(async { false })
+    }
 
-    /// Tells a lock owner that the lock which it waits for may be free.
+    /// Tells a lock owner that the lock which it waits for may be free. Otherwise the owner polls.
     fn notify_lock<'a>(
         &'a self,
-        client: &'a Client,
-        owner: &'a [u8],
-        file: Handle,
-    ) -> BoxFuture<'a, ()>;
+        _client: &'a Client,
+        _owner: &'a [u8],
+        _file: Handle,
+    ) -> BoxFuture<'a, ()> {
+        Box::pin(async {})
+    }
 
     /// Whether the client says when it has finished reclaiming. If it does not, it counts as
     /// finished when its time to reclaim is over.
@@ -187,20 +192,6 @@ pub(crate) struct Unreachable;
 
 #[cfg(test)]
 impl ClientProtocol for Unreachable {
-    fn recall<'a>(
-        &'a self,
-        _: &'a Client,
-        _: Stateid,
-        _: Handle,
-        _: &'a (dyn Fn() -> bool + Sync),
-    ) -> BoxFuture<'a, bool> {
-        Box::pin(async { false })
-    }
-
-    fn notify_lock<'a>(&'a self, _: &'a Client, _: &'a [u8], _: Handle) -> BoxFuture<'a, ()> {
-        Box::pin(async {})
-    }
-
     fn addresses(&self, _: &Client) -> Vec<IpAddr> {
         Vec::new()
     }

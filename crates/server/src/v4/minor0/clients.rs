@@ -12,10 +12,8 @@ use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use flitfs_nfs::v3::Handle;
 use flitfs_nfs::v4::{ClientAddress, ClientId, SetClientIdConfirm, Stateid, Status, Verifier};
 use flitfs_rpc::server::Backchannel;
-use flitfs_runtime::BoxFuture;
 use parking_lot::{Mutex, RwLock};
 use siphasher::sip::SipHasher24;
 
@@ -289,20 +287,6 @@ impl NoCallbacks {
 }
 
 impl ClientProtocol for NoCallbacks {
-    fn recall<'a>(
-        &'a self,
-        _: &'a Client,
-        _: Stateid,
-        _: Handle,
-        _: &'a (dyn Fn() -> bool + Sync),
-    ) -> BoxFuture<'a, bool> {
-        Box::pin(async { false })
-    }
-
-    fn notify_lock<'a>(&'a self, _: &'a Client, _: &'a [u8], _: Handle) -> BoxFuture<'a, ()> {
-        Box::pin(async {})
-    }
-
     fn sends_reclaim_complete(&self, _: &Client) -> bool {
         false
     }
