@@ -1,5 +1,6 @@
 //! The `flitfs` command. Data goes to standard output, and everything else to standard error.
 
+mod abstract_sockets;
 mod advice;
 mod bench;
 mod capture;

@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, mem, thread};
+use std::{mem, thread};
 
 use anyhow::bail;
 use flitfs_fuse::Mounted;
@@ -166,14 +166,10 @@ fn dial(mount: &Mounted) -> Option<(UnixStream, Option<Pid>)> {
 
 /// The abstract names in this network namespace that look like that of the mount's daemon.
 fn socket_names(mount: &Mounted) -> Vec<String> {
-    let table = fs::read("/proc/net/unix").unwrap_or_default();
+    let mut names = crate::abstract_sockets::names().unwrap_or_default();
     let prefix = prefix(mount);
-    String::from_utf8_lossy(&table)
-        .lines()
-        .filter_map(|row| row.split_ascii_whitespace().nth(7)?.strip_prefix('@'))
-        .filter(|name| name.starts_with(&prefix))
-        .map(str::to_owned)
-        .collect()
+    names.retain(|name| name.starts_with(&prefix));
+    names
 }
 
 /// Fails with [`io::ErrorKind::WouldBlock`] if the listener's backlog is full.

@@ -9,9 +9,9 @@
 
 use std::fmt::{self, Display, Formatter};
 use std::fs::Metadata;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::{fs, io};
 
 /// The name of a server's socket.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
@@ -34,12 +34,8 @@ impl SocketName {
 
     /// The names that are in use in this network namespace.
     pub(super) fn all() -> io::Result<Vec<Self>> {
-        let table = fs::read("/proc/net/unix")?;
-        let table = String::from_utf8_lossy(&table);
-        let paths = table
-            .lines()
-            .filter_map(|row| row.split_ascii_whitespace().nth(7));
-        let mut names = Vec::from_iter(paths.filter_map(Self::parse));
+        let listed = crate::abstract_sockets::names()?;
+        let mut names = Vec::from_iter(listed.iter().filter_map(|name| Self::parse(name)));
         // Accepted connections are listed under their listener's name.
         names.sort();
         names.dedup();
@@ -51,8 +47,8 @@ impl SocketName {
         format!("\0{PREFIX}/{}/{}", self.state_dir, self.nonce)
     }
 
-    fn parse(path: &str) -> Option<Self> {
-        let parts = Vec::from_iter(path.strip_prefix('@')?.split('/'));
+    fn parse(name: &str) -> Option<Self> {
+        let parts = Vec::from_iter(name.split('/'));
         let [PREFIX, state_dir, nonce] = parts[..] else {
             return None;
         };
