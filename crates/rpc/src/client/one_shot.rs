@@ -10,6 +10,7 @@ use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 
 use crate::message::reply_xid;
 use crate::reply::Reply;
+use crate::tcp::LAST_FRAGMENT;
 use crate::transport::RawReply;
 use crate::{CallHeader, Credential, Error, Procedure, Transport};
 
@@ -132,5 +133,4 @@ fn encode(
     Ok((xid, call.into_bytes()?))
 }
 
-const LAST_FRAGMENT: u32 = 1 << 31;
 const REPLY_BYTES_MAX: usize = 4096;

@@ -286,7 +286,7 @@ fn marked(record: &[u8]) -> Vec<u8> {
 }
 
 /// The bit of a record mark that ends the record; the others hold the fragment's length.
-const LAST_FRAGMENT: u32 = 1 << 31;
+pub(crate) const LAST_FRAGMENT: u32 = 1 << 31;
 const MARK_BYTES: usize = 4;
 
 /// TCP has no credits. This many calls keep any server busy.
