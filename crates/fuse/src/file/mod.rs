@@ -217,6 +217,12 @@ impl File {
         delegated.as_ref().is_some_and(|it| it.delegation.is_held())
     }
 
+    /// Gets the file ready for a change that must come after all writes so far.
+    pub(crate) async fn prepare_change(&self) {
+        self.return_delegation().await;
+        self.writeback.commit().await;
+    }
+
     /// Returns any delegation. A change of our own would otherwise have to wait for its recall.
     pub(crate) async fn return_delegation(&self) {
         let delegated = self.state.lock().delegated.take();

@@ -69,9 +69,8 @@ impl FileSystem {
         }
         let file = self.files.get(&handle);
         if let Some(file) = &file {
-            file.return_delegation().await;
             // A write that is sent later, or again, would undo a new size or time.
-            file.writeback.commit().await;
+            file.prepare_change().await;
         }
         let mount = open
             .as_ref()

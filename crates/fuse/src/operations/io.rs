@@ -66,9 +66,11 @@ impl FileSystem {
         // The kernel appends at the size that it last saw, even if it knows that to be out of date.
         // Where ours differs, its next GETATTR makes it drop the pages that it has misplaced.
         let appends = flags.open_flags.contains(OFlags::APPEND);
-        let known = self.known_attributes(open.id, &open.file)?;
-        if appends && !known.is_some_and(|known| self.is_recent(&known)) {
-            self.refresh(&open).await?;
+        if appends {
+            let known = self.known_attributes(open.id, &open.file)?;
+            if !known.is_some_and(|known| self.is_recent(&known)) {
+                self.refresh(&open).await?;
+            }
         }
         self.write_behind(&open, (!appends).then_some(offset), data)
             .await?;

@@ -40,10 +40,7 @@ impl FileSystem {
         };
         self.check_has_locks()?;
         match kind {
-            LockKind::Exclusive => {
-                open.file.return_delegation().await;
-                open.file.writeback.commit().await;
-            }
+            LockKind::Exclusive => open.file.prepare_change().await,
             // This may replace an exclusive lock, and so let others read.
             LockKind::Shared => self.commit_with_mappings(&open).await,
         }

@@ -118,8 +118,10 @@ impl FileSystem {
             // The pages of a mapping can be written after the last close.
             self.commit_pending(open.id, &open.file).await;
             self.note_unsaved(&open);
-            for locker in lockers {
+            if !lockers.is_empty() {
                 self.commit_with_mappings(&open).await;
+            }
+            for locker in lockers {
                 open.file.locks.close(locker).await;
             }
             drop((unlocking, open));
@@ -132,8 +134,7 @@ impl FileSystem {
     /// whoever finds that name must find the data too.
     pub(super) async fn prepare_new_name(&self, handle: &Handle) {
         if let Some(file) = self.files.get(handle) {
-            file.return_delegation().await;
-            file.writeback.commit().await;
+            file.prepare_change().await;
         }
     }
 
