@@ -269,3 +269,18 @@ fn a_large_directory_is_listed_again_in_place_of_a_lookup_for_each_file() {
     assert_eq!(python.eval(&total("names")), "70");
     assert!(server.count("LOOKUP") < FILES / 2);
 }
+
+#[test]
+fn sendfile_copies_all_of_a_file_that_grew_while_another_program_had_it_open() {
+    let server = Server::start();
+    for version in VERSIONS {
+        server.run("printf old >file");
+        let mount = server.mount(version, LONG_CACHE);
+        let mut python = mount.python();
+        python.exec("held = os.open('file', os.O_RDONLY); copy = os.memfd_create('copy')");
+        server.run("printf more >>file");
+        let copied = python.eval("os.sendfile(copy, os.open('file', os.O_RDONLY), 0, 99)");
+        assert_eq!(copied, "7", "on {version}");
+        assert_eq!(python.eval("os.pread(copy, 99, 0)"), "b'oldmore'");
+    }
+}

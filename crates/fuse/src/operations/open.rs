@@ -65,7 +65,7 @@ impl FileSystem {
             return Err(Errno::STALE.into());
         }
         if has_changed || self.inodes.lock().get(id)?.pages == Pages::Outdated {
-            self.raise_kernels_size(&opening, metadata.size)?;
+            self.raise_kernels_size(&opening, metadata.size).await?;
             self.drop_outdated_pages(id).await?;
         }
         self.finish_open(opening, &metadata)
@@ -224,15 +224,29 @@ impl FileSystem {
     /// Tells the kernel that a file may have grown. sendfile(2), copy_file_range(2) and page faults go
     /// by its cached size, even one that has expired, and a reply to OPEN carries no attributes.
     ///
-    /// The only way is to store a byte at the end. That byte is made up, so this is done only while
-    /// nobody has the file open, and the caller must drop the pages next.
-    fn raise_kernels_size(&self, opening: &Opening<'_>, size: u64) -> Result<()> {
-        if size == 0 || opening.file.state.lock().opens > 0 {
+    /// The only way is to store a byte at the end, and the caller must drop the pages next. Where
+    /// another program could read that byte meanwhile, it is the file's own. Where one may be
+    /// writing there, nothing is stored.
+    async fn raise_kernels_size(&self, opening: &Opening<'_>, size: u64) -> Result<()> {
+        let id = opening.id;
+        let (opens, writers) = {
+            let state = opening.file.state.lock();
+            (state.opens, state.writers)
+        };
+        if size == 0 || writers > 0 {
             return Ok(());
         }
-        self.inodes.lock().get(opening.id)?.pages = Pages::Outdated;
-        if let Err(error) = self.notifier().store(opening.id, size - 1, &[0]) {
-            debug!("the kernel does not take a file's size: {error}");
+        self.inodes.lock().get(id)?.pages = Pages::Outdated;
+        if opens == 0 {
+            if let Err(error) = self.notifier().store(id, size - 1, &[0]) {
+                debug!("the kernel does not take a file's size: {error}");
+            }
+        } else if let Ok(last) = opening.server_open.read(size - 1, 1).await
+            && !last.is_empty()
+        {
+            // The kernel waits for any read of that page.
+            self.notify(move |kernel| kernel.store(id, size - 1, &last))
+                .await;
         }
         Ok(())
     }
