@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::pin::pin;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use std::{env, future, io, mem, panic, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use flitfs_client::mount::Node;
-use flitfs_client::{Client, Error, Follow, Options, Transport, Url, escape};
+use flitfs_client::{Client, Error, Follow, Metadata, Options, Transport, Url, escape};
 use flitfs_fuse::{MountError, Mounted, Session};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{dup2_stdin, dup2_stdout, setsid};
@@ -105,7 +106,7 @@ struct Daemon<'a> {
 impl Daemon<'_> {
     async fn run(mut self, options: &Options) -> Result<()> {
         let (client, root) = tokio::select! {
-            connected = connect(&self.args.source.url, options) => connected?,
+            connected = connect(&self.args.source.url, &self.args.dir, options) => connected?,
             signal = self.signals.next() => return Ok(signal.end_process()?),
             closed = or_never(self.lifetime.parent().map(ToParent::closed)) => {
                 closed?;
@@ -224,12 +225,26 @@ impl Daemon<'_> {
 }
 
 /// Connects, and looks up the directory to mount.
-async fn connect(url: &Url, options: &Options) -> Result<(Client, Node)> {
+async fn connect(url: &Url, dir: &Path, options: &Options) -> Result<(Client, Node)> {
+    let mount_point = Metadata::try_from(&dir.metadata()?)?;
     let client = Client::connect(url, options).await?;
+    let mount = client.mount();
+    let lookup = async {
+        let root = mount.resolve(url.path(), Follow::Yes);
+        tokio::try_join!(root, mount.metadata(mount.root()))
+    };
     // The calls of a hard client have no time limit of their own.
-    let lookup = client.mount().resolve(url.path(), Follow::Yes);
     let error = match timeout(options.timeout, lookup).await {
-        Ok(Ok(root)) if root.metadata.is_dir() => return Ok((client, root)),
+        // A server on this machine would follow its export into the mount, and wait for itself.
+        Ok(Ok((_, export)))
+            if (export.inode, export.version()) == (mount_point.inode, mount_point.version()) =>
+        {
+            anyhow!(
+                "cannot mount on {}: it is the directory that the server exports; choose another",
+                escape(dir)
+            )
+        }
+        Ok(Ok((root, _))) if root.metadata.is_dir() => return Ok((client, root)),
         Ok(Ok(_)) => anyhow!("{url}: not a directory; mount the directory that it is in"),
         Ok(Err(cause)) => Error::new(url, cause).into(),
         Err(_) => anyhow!("{url}: the server did not look up the path within --timeout"),

@@ -47,6 +47,7 @@ fn a_mount_that_fails_names_the_cause_and_leaves_nothing() {
         fails_with 'no such directory; make it' $MOUNT absent
         fails_with 'on data/file: it is not a directory' $MOUNT data/file
         fails_with "${URL}file: not a directory" ${MOUNT}file mnt
+        fails_with 'on .*data: it is the directory that the server exports' $MOUNT data
         fails_with "${URL}absent: .*o such file" ${MOUNT}absent mnt
         exits 1 daemon
         $MOUNT mnt
@@ -64,7 +65,8 @@ fn a_machine_that_refuses_the_mount_is_told_the_cure() {
     let script = r#"
         chmod 755 . && chown nobody mnt
         MOUNT="setpriv --reuid=nobody --regid=nogroup --clear-groups $MOUNT"
-        fails_with 'a directory of your own' $MOUNT data
+        mkdir foreign
+        fails_with 'a directory of your own' $MOUNT foreign
         fails_with 'install the package fuse3' env FUSERMOUNT_PATH=/nonexistent $MOUNT mnt
         fails_with 'set-user-ID root' setpriv --no-new-privs $MOUNT mnt
         install -d -o nobody data/dir
