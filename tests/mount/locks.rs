@@ -158,6 +158,25 @@ fn a_lock_outlasts_a_restart_of_the_server() {
 }
 
 #[test]
+fn a_program_that_has_lost_its_lock_cannot_truncate_the_file() {
+    let server = Server::start();
+    let mount = server.mount("4.2", "");
+    let mut holder = opener(&mount);
+    holder.exec("flock(fd, LOCK_EX)");
+    let flitfs = env!("CARGO_BIN_EXE_flitfs");
+    server.run(&format!(
+        "'{flitfs}' status --state-dir ../state --evict 127.0.0.1"
+    ));
+    server.run("printf theirs >file");
+    assert_eq!(holder.eval("os.write(fd, b't'); os.fsync(fd)"), "EIO");
+    assert_eq!(holder.eval("os.ftruncate(fd, 0)"), "EIO");
+    server.run("grep -x theirs file");
+    // Unlocking tells of the loss once more, and makes the file usable again.
+    assert_eq!(holder.eval("flock(fd, LOCK_UN)"), "EIO");
+    holder.exec("os.ftruncate(fd, 0)");
+}
+
+#[test]
 fn a_lock_on_v3_fails_at_once() {
     let server = Server::start();
     let mount = server.mount("3", "");

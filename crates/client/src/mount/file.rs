@@ -215,14 +215,21 @@ impl OpenFile {
 
     /// Cuts the file off at `size` bytes, or fills it up to there with zeros.
     pub async fn set_len(&self, size: u64) -> Result<(), Cause> {
-        self.check(Access::Write).await?;
         let to = SetAttributes {
             size: Some(size),
             ..SetAttributes::default()
         };
+        self.set_attributes(to).await.map(drop)
+    }
+
+    /// [`Mount::set_attributes`] for a change to the data. Like a write, it needs the right to
+    /// write and fails if a lock has been lost.
+    pub async fn set_attributes(&self, to: SetAttributes) -> Result<Option<Metadata>, Cause> {
+        self.check(Access::Write).await?;
         self.0.open.check_locks()?;
-        self.mount().set_attributes(self.handle(), to).await?;
-        self.0.open.confirm_locks().await
+        let after = self.mount().set_attributes(self.handle(), to).await?;
+        self.0.open.confirm_locks().await?;
+        Ok(after)
     }
 
     /// The first run of data at or after `offset`, if there is any. It may reach past the file's

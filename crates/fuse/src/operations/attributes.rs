@@ -72,10 +72,13 @@ impl FileSystem {
             // A write that is sent later, or again, would undo a new size or time.
             file.prepare_change().await;
         }
-        let mount = open
-            .as_ref()
-            .map_or(&caller.mount, |it| it.server_open.mount());
-        let after = self.change(&[id], mount.set_attributes(handle, to)).await;
+        let set = async {
+            match &open {
+                Some(open) => open.server_open.set_attributes(to).await,
+                None => caller.mount.set_attributes(handle, to).await,
+            }
+        };
+        let after = self.change(&[id], set).await;
         if let Some(file) = &file {
             file.drop_readahead();
         }
