@@ -35,6 +35,8 @@ pub(crate) struct HangGuard<K, T> {
 struct StuckBatch<K, T> {
     keys: HashSet<K>,
     answers: Receiver<Answer<K, T>>,
+    /// Whether the answers are dropped when they come.
+    is_outdated: bool,
 }
 
 /// A task's key, its result, and when it finished.
@@ -105,7 +107,11 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
                     false
                 }
                 Err(_) if have_all_begun => {
-                    self.stuck.lock().push(StuckBatch { keys, answers });
+                    self.stuck.lock().push(StuckBatch {
+                        keys,
+                        answers,
+                        is_outdated: false,
+                    });
                     LAST_TIMEOUT.set(Some(Instant::now()));
                     break;
                 }
@@ -118,8 +124,11 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
         found
     }
 
-    /// Drops the answers that have come late.
+    /// Drops the answers of all tasks that have timed out so far, including those yet to come.
     pub(crate) fn discard_late_answers(&self) {
+        for batch in self.stuck.lock().iter_mut() {
+            batch.is_outdated = true;
+        }
         self.late_answers();
     }
 
@@ -141,7 +150,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> HangGuard<K, T> {
                     Err(error) => return error == TryRecvError::Empty,
                 };
                 batch.keys.remove(&key);
-                if made.elapsed() < ANSWER_LIFETIME {
+                if !batch.is_outdated && made.elapsed() < ANSWER_LIFETIME {
                     late.insert(key, answer);
                 }
             }
@@ -204,6 +213,17 @@ mod tests {
         release.send(7).unwrap();
         let mut answers = std::iter::repeat_with(|| guard.run("hung", || 8)).flatten();
         assert_eq!([answers.next(), answers.next()], [Some(7), Some(8)]);
+    }
+
+    #[test]
+    fn an_answer_that_is_discarded_before_it_comes_is_never_used() {
+        let guard = HangGuard::new(Duration::from_millis(1), Duration::from_millis(20));
+        let (release, released) = mpsc::channel();
+        assert_eq!(guard.run((), move || released.recv().unwrap()), None);
+        guard.discard_late_answers();
+        release.send(7).unwrap();
+        let mut answers = std::iter::repeat_with(|| guard.run((), || 8)).flatten();
+        assert_eq!(answers.next(), Some(8));
     }
 
     #[test]
