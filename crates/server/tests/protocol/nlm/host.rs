@@ -25,7 +25,9 @@ pub(crate) struct Network {
 
 impl Network {
     pub(crate) fn new() -> Self {
-        let server_host = eventually(|| Services::start(address(1), 0));
+        // The hosts that start later need the same port. The kernel hands out none in this range,
+        // so only another network could take it, and that would have to bind it here first.
+        let server_host = eventually(|| Services::start(address(1), fastrand::u16(21000..32768)));
         server_host.answers.lock().ports.clear();
         Self { server_host }
     }
