@@ -3,6 +3,7 @@
 //! This crate depends on no other crate of flitfs, so the tests of a low layer build nothing above it.
 
 mod acl;
+mod kdc;
 mod process;
 mod record;
 mod wait;
@@ -10,6 +11,7 @@ mod wait;
 use bytes::Bytes;
 
 pub use crate::acl::{set_acl, stored_acl};
+pub use crate::kdc::Kdc;
 pub use crate::process::{Checked, KillOnDrop, is_rerun_under, open_files, wrapped};
 pub use crate::record::{read_record, record};
 pub use crate::wait::{TIMEOUT, eventually, until, wait_until};
