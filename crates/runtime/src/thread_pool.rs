@@ -1,5 +1,8 @@
 //! The threads and the queue behind [`Workers`](crate::Workers), and the record of how their brief
 //! jobs have fared on the event loops.
+//!
+//! Threads are woken one at a time: each wakes the next if it leaves a job in the queue. So no job
+//! waits for one that is stuck, and yet a burst of short jobs is done by the first few threads.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,6 +28,8 @@ struct PoolState {
     threads: usize,
     /// The threads that are in a job.
     busy: usize,
+    /// Whether a thread has been woken or started, and has yet to look at the queue.
+    is_thread_coming: bool,
     /// Brief jobs that are waiting for an event loop or running on one.
     brief: usize,
     /// The brief jobs that are stuck, and whose loops have moved to another thread.
@@ -61,44 +66,59 @@ impl ThreadPool {
         }
         let mut state = self.state.lock();
         state.queue.push_back(work);
-        if state.queue.len() + state.busy <= state.threads {
-            drop(state);
-            self.has_work.notify_one();
+        self.call_thread(&mut state);
+    }
+
+    /// Sees that a thread is on its way to the queue, unless all that there may be are busy.
+    fn call_thread(self: &Arc<Self>, state: &mut MutexGuard<'_, PoolState>) {
+        if state.is_thread_coming || state.queue.is_empty() {
+            return;
+        }
+        if self.has_work.notify_one() {
+            state.is_thread_coming = true;
         } else if state.threads < self.threads_max {
-            state.threads += 1;
-            drop(state);
-            self.start_thread();
+            self.start_thread(state);
         }
     }
 
-    fn start_thread(self: &Arc<Self>) {
+    fn start_thread(self: &Arc<Self>, state: &mut MutexGuard<'_, PoolState>) {
+        state.threads += 1;
+        state.is_thread_coming = true;
         let pool = self.clone();
         let thread = thread::Builder::new().name(self.name.to_owned());
-        if let Err(error) = thread.spawn(move || pool.work()) {
-            let mut state = self.state.lock();
+        if let Err(error) = MutexGuard::unlocked(state, || thread.spawn(move || pool.work())) {
             state.threads -= 1;
+            state.is_thread_coming = false;
             // Without any thread, the jobs would wait for ever.
             if state.threads == 0 {
                 tracing::warn!("cannot start a thread, so other calls wait for this one: {error}");
-                self.empty_queue(&mut state);
+                self.empty_queue(state, |_| ());
             }
         }
     }
 
-    fn work(&self) {
+    fn work(self: Arc<Self>) {
         let mut state = self.state.lock();
+        state.is_thread_coming = false;
         loop {
-            self.empty_queue(&mut state);
-            if self.has_work.wait_for(&mut state, IDLE_TIME).timed_out() && state.queue.is_empty() {
+            self.empty_queue(&mut state, |state| self.call_thread(state));
+            let is_unneeded = self.has_work.wait_for(&mut state, IDLE_TIME).timed_out();
+            state.is_thread_coming = false;
+            if is_unneeded && state.queue.is_empty() {
                 state.threads -= 1;
                 return;
             }
         }
     }
 
-    fn empty_queue(&self, state: &mut MutexGuard<'_, PoolState>) {
+    fn empty_queue(
+        &self,
+        state: &mut MutexGuard<'_, PoolState>,
+        before_job: impl Fn(&mut MutexGuard<'_, PoolState>),
+    ) {
         while let Some(work) = state.queue.pop_front() {
             state.busy += 1;
+            before_job(state);
             MutexGuard::unlocked(state, || job::finish(work));
             state.busy -= 1;
         }
