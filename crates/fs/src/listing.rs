@@ -12,6 +12,7 @@ pub struct Listing {
     bytes_left: usize,
     entry_bytes: usize,
     wants_attributes: bool,
+    wants_acls: bool,
     is_full: bool,
     entries: Vec<StoredEntry>,
     names: Vec<u8>,
@@ -24,6 +25,7 @@ struct StoredEntry {
     cookie: Cookie,
     file: Option<Entry>,
     is_mount_point: bool,
+    has_no_acl: bool,
 }
 
 impl Listing {
@@ -34,6 +36,7 @@ impl Listing {
             bytes_left: bytes,
             entry_bytes,
             wants_attributes,
+            wants_acls: false,
             is_full: false,
             entries: Vec::new(),
             names: Vec::new(),
@@ -43,6 +46,17 @@ impl Listing {
     /// Whether the server will look up each entry that comes without its [file](DirEntry::file).
     pub fn wants_attributes(&self) -> bool {
         self.wants_attributes
+    }
+
+    /// Says that the server will need the ACLs of the entries.
+    pub fn ask_for_acls(&mut self) {
+        self.wants_acls = true;
+    }
+
+    /// Whether the server will read the ACLs of each entry that is not known to
+    /// [have none](DirEntry::has_no_acl).
+    pub fn wants_acls(&self) -> bool {
+        self.wants_acls
     }
 
     /// Adds `entry`, unless the listing is full.
@@ -60,6 +74,7 @@ impl Listing {
             cookie: entry.cookie,
             file: entry.file,
             is_mount_point: entry.is_mount_point,
+            has_no_acl: entry.has_no_acl,
         });
         self.names.extend_from_slice(name);
         ControlFlow::Continue(())
@@ -78,6 +93,7 @@ impl Listing {
             cookie: listed.cookie,
             file: listed.file,
             is_mount_point: listed.is_mount_point,
+            has_no_acl: listed.has_no_acl,
         })
     }
 }
@@ -105,6 +121,8 @@ pub struct DirEntry<'a> {
     /// Whether a lookup is known to enter another file system, which may hang. The server then
     /// makes one only if its protocol cannot do without the attributes.
     pub is_mount_point: bool,
+    /// Whether [`Self::file`] is known to have neither an access ACL nor a default ACL.
+    pub has_no_acl: bool,
 }
 
 impl<'a> DirEntry<'a> {
@@ -116,6 +134,7 @@ impl<'a> DirEntry<'a> {
             cookie,
             file: None,
             is_mount_point: false,
+            has_no_acl: false,
         }
     }
 

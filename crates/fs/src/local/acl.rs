@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use super::inode::Inode;
 use super::job::JobContext;
 use super::node::LocalNode;
+use super::pending_flush::PendingFlush;
 use super::{fd, sys};
 use crate::{
     Access, AclEntry, AclKind, AclTag, Attributes, Caller, Error, PosixAcl, Result, Timestamp,
@@ -68,6 +69,12 @@ pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
     Ok(acl)
 }
 
+/// Whether `inode` surely has no ACL of either kind.
+pub(super) fn has_none(inode: &Inode, ctime: Timestamp) -> bool {
+    load(inode, ctime).is_ok_and(|acl| acl.is_empty())
+        && (!inode.is_directory() || load_default(inode).is_empty())
+}
+
 impl JobContext<'_> {
     pub(super) fn ensure_acl(&self, node: &LocalNode, wanted: u32) -> Result<()> {
         let file = &node.attributes;
@@ -108,7 +115,7 @@ impl JobContext<'_> {
                 stored => stored?,
             }
         }
-        self.durability.flush(&node.inode)?;
+        self.flush_later(PendingFlush::attributes(&node.inode));
         if let Ok(stat) = fd::stat(&*node.inode) {
             LocalNode::new(node.inode.clone(), &stat).close_if_executable();
         }

@@ -56,6 +56,7 @@ impl InodeCache {
         let is_kept = |old: &Inode| old.id == inode.id && old.counts_links;
         if let Some(CachedInode { inode: old, .. }) = self.get(inode.key) {
             if is_kept(&old) {
+                self.renew(inode.key);
                 return old;
             }
             // The access checks carry over, because a local file system cannot reuse the id while

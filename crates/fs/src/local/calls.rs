@@ -12,6 +12,7 @@ use rustix::fs::{AtFlags, FallocateFlags};
 use super::job::Waits::{Often, Seldom};
 use super::job::{JobContext, Waits};
 use super::node::LocalNode;
+use super::pending_flush::SMALL_FILE_BYTES_MAX;
 use super::volume::FsType;
 use super::{LocalFs, acl, cached, kernel_check, limits, locks, open, resolve};
 use crate::file_system::copy;
@@ -142,7 +143,7 @@ impl FileSystem for LocalFs {
         acl: &PosixAcl,
     ) -> Result<()> {
         let acl = acl.clone();
-        self.change_job(cx, node, Often, move |job, node| {
+        self.durable_job(cx, node, Seldom, move |job, node| {
             job.store_acl(node, kind, &acl)
         })
         .await
@@ -177,7 +178,8 @@ impl FileSystem for LocalFs {
         node: &LocalNode,
         &set: &SetAttributes,
     ) -> Result<()> {
-        self.change_job(cx, node, Often, move |job, node| {
+        let waits = Waits::seldom_if(set.size.is_none());
+        self.durable_job(cx, node, waits, move |job, node| {
             job.change_attributes(node, &set)
         })
         .await
@@ -195,8 +197,13 @@ impl FileSystem for LocalFs {
     }
 
     async fn commit(&self, cx: &Context<'_>, file: &LocalNode) -> Result<()> {
-        self.change_job(cx, file, Often, |job, file| job.commit_data(file))
-            .await
+        if file.attributes.size > SMALL_FILE_BYTES_MAX {
+            self.change_job(cx, file, Often, |job, file| job.commit_data(file))
+                .await
+        } else {
+            self.durable_job(cx, file, Seldom, |job, file| job.commit_later(file))
+                .await
+        }
     }
 
     fn write_epoch(&self) -> u64 {
@@ -446,7 +453,7 @@ impl FileSystem for LocalFs {
     ) -> Result<()> {
         let name = name.to_vec();
         let value = value.to_vec();
-        self.change_job(cx, node, Often, move |job, node| {
+        self.durable_job(cx, node, Seldom, move |job, node| {
             job.store_xattr(node, &name, &value, mode)
         })
         .await
@@ -454,7 +461,7 @@ impl FileSystem for LocalFs {
 
     async fn remove_xattr(&self, cx: &Context<'_>, node: &LocalNode, name: &[u8]) -> Result<()> {
         let name = name.to_vec();
-        self.change_job(cx, node, Often, move |job, node| {
+        self.durable_job(cx, node, Seldom, move |job, node| {
             job.erase_xattr(node, &name)
         })
         .await
@@ -479,7 +486,7 @@ impl LocalFs {
         dir: &LocalNode,
         work: impl FnOnce(&JobContext, &LocalNode) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let outcome = self.change_job(cx, dir, Often, work).await?;
+        let outcome = self.durable_job(cx, dir, Seldom, work).await?;
         self.core.export.index.flush_briefly().await;
         Ok(outcome)
     }
@@ -491,7 +498,7 @@ impl LocalFs {
         name: NameBuf,
         flags: AtFlags,
     ) -> Result<()> {
-        self.change_job(cx, dir, Often, move |job, dir| {
+        self.durable_job(cx, dir, Seldom, move |job, dir| {
             job.remove_name(dir, name.as_name(), flags)
         })
         .await

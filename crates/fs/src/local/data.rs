@@ -13,6 +13,7 @@ use super::durability::{DirtySlot, Flush};
 use super::inode::OpenDescription;
 use super::job::JobContext;
 use super::node::LocalNode;
+use super::pending_flush::PendingFlush;
 use super::{acl, fd, retry};
 use crate::attributes::{SET_GID, SET_UID};
 use crate::{Error, Result};
@@ -79,6 +80,22 @@ impl JobContext<'_> {
         self.change_data(node, flush, |file| self.write_to(node, file, offset, data))
     }
 
+    /// Like [`Self::write_stable`], but leaves the flush for later. The caller must write again if
+    /// the epoch has changed by then.
+    pub(super) fn write_and_flush_later(
+        &self,
+        node: &LocalNode,
+        offset: u64,
+        data: &[u8],
+        flush: Flush,
+    ) -> Result<usize> {
+        let file = self.writer(node)?;
+        let count = self.write_to(node, &file, offset, data)?;
+        self.flush_later(PendingFlush::data(&node.inode, file, flush));
+        node.close_if_executable();
+        Ok(count)
+    }
+
     fn write_to(&self, node: &LocalNode, file: &File, offset: u64, data: &[u8]) -> Result<usize> {
         let _caller = if writer_matters(node, offset, data.len()) {
             self.act_as_caller()?
@@ -116,6 +133,14 @@ impl JobContext<'_> {
         let file = self.any_descriptor(node)?;
         self.durability
             .flush_file(&node.inode, &file, File::sync_all)?;
+        node.close_if_executable();
+        Ok(())
+    }
+
+    /// Like [`Self::commit_data`], but leaves the flush for later.
+    pub(super) fn commit_later(&self, node: &LocalNode) -> Result<()> {
+        let file = self.any_descriptor(node)?;
+        self.flush_later(PendingFlush::data(&node.inode, file, File::sync_all));
         node.close_if_executable();
         Ok(())
     }

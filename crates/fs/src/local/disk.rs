@@ -12,10 +12,13 @@ use parking_lot::{Mutex, RwLock};
 use rustix::process::geteuid;
 use rustix::thread::capabilities;
 
+use super::group_commit::GroupCommit;
+
 pub(super) struct Disk {
     pub(super) reads: Queue,
     pub(super) changes: Queue,
     pub(super) closer: Closer,
+    pub(super) group_commit: GroupCommit,
     /// Flushes the files that clients have left without a commit.
     pub(super) write_back: Workers,
     /// The descriptors of the files that calls hold, and that no cache had room for.
@@ -68,6 +71,7 @@ impl Disk {
                 workers: Workers::new("flitfs-close", THREADS_MAX),
                 is_remote,
             },
+            group_commit: GroupCommit::new(),
             write_back: Workers::new("flitfs-flush", 1),
             uncached: descriptors().account(),
             flush_locks: std::array::from_fn(|_| RwLock::default()),

@@ -27,7 +27,7 @@ use super::disk::{Disk, FLUSH_LOCKS};
 use super::inode::{FileKey, Inode};
 use super::leased_files::LeasedFiles;
 use super::volume::FsType;
-use super::{fd, journal, quota, retry};
+use super::{fd, journal, quota, retry, sys};
 use crate::{Error, FileId, FileType, Result};
 
 pub(super) struct Durability {
@@ -49,14 +49,6 @@ struct Dirty {
 /// A reserved entry in the table of dirty files, which lets a write stay unflushed. It holds a
 /// descriptor unless the file was dirty already.
 pub(super) struct DirtySlot(Option<Reservation>);
-
-/// A directory that is about to change, with the descriptor that its flush will need.
-#[must_use]
-pub(super) struct DirectoryFlush<'a> {
-    durability: &'a Durability,
-    dir: &'a Inode,
-    file: Option<File>,
-}
 
 /// [`File::sync_all`] or [`File::sync_data`].
 pub(super) type Flush = fn(&File) -> io::Result<()>;
@@ -87,6 +79,8 @@ impl Durability {
 
     /// Records an unstable write, after it was made.
     pub(super) fn mark_dirty(&self, inode: &Inode, file: &Arc<File>, slot: DirtySlot) {
+        let mut dirty = self.dirty.lock();
+        // The clock is read under the lock, so that an earlier write cannot turn the time back.
         let written = Instant::now();
         // If the file is dirty already, keep the older descriptor: Linux reports to it every error
         // that the newer one would get.
@@ -97,11 +91,7 @@ impl Durability {
             is_queued: false,
             _descriptor: slot.0.unwrap_or_else(|| descriptors().charge(1)),
         };
-        self.dirty
-            .lock()
-            .entry(inode.id)
-            .or_insert_with(new)
-            .written = written;
+        dirty.entry(inode.id).or_insert_with(new).written = written;
     }
 
     /// Drops the descriptor of a file that was deleted, without a flush.
@@ -109,31 +99,54 @@ impl Durability {
         let _forgotten = self.dirty.lock().remove(id);
     }
 
-    /// Flushes the file that is open as `file`.
+    /// Flushes the file or directory that is open as `file`.
     pub(super) fn flush_file(&self, inode: &Inode, file: &File, flush: Flush) -> Result<()> {
-        self.flush_on(&inode.volume.disk, &inode.id, file, flush)
+        self.flush_open(inode, file, flush, None)
     }
 
-    fn flush_on(&self, disk: &Disk, id: &FileId, file: &File, flush: Flush) -> Result<()> {
+    /// Like [`Self::flush_file`], where a flush of the whole file system that `began` after the
+    /// change has succeeded. That says nothing of the file's earlier write-back errors.
+    pub(super) fn confirm_flush(&self, inode: &Inode, file: &File, began: Instant) -> Result<()> {
+        self.flush_open(inode, file, sys::take_write_back_error, Some(began))
+    }
+
+    fn flush_open(
+        &self,
+        inode: &Inode,
+        file: &File,
+        flush: Flush,
+        began: Option<Instant>,
+    ) -> Result<()> {
+        if inode.is_directory() {
+            return flush(file).map_err(retry::without_try_later);
+        }
+        self.flush_on(&inode.volume.disk, &inode.id, file, flush, began)
+    }
+
+    /// If the flush `began` earlier, a file that was written since then stays dirty.
+    fn flush_on(
+        &self,
+        disk: &Disk,
+        id: &FileId,
+        file: &File,
+        flush: Flush,
+        began: Option<Instant>,
+    ) -> Result<()> {
         let flush_lock = &disk.flush_locks[FileKey::of(id).0 as usize % FLUSH_LOCKS];
         let flushing = flush_lock.read();
-        let dirty = self.dirty.lock().remove(id);
-        let older = dirty.filter(|dirty| !std::ptr::eq(&*dirty.file, file));
-        let flushed = older.map_or(Ok(()), |older| flush(&older.file));
+        let (older, _cleaned) = {
+            let mut dirty = self.dirty.lock();
+            let older = dirty.get(id).map(|it| it.file.clone());
+            let is_covered = |it: &Dirty| began.is_none_or(|began| it.written < began);
+            let is_clean = dirty.get(id).is_some_and(is_covered);
+            (older, is_clean.then(|| dirty.remove(id)))
+        };
+        let older = older.filter(|older| !std::ptr::eq(&**older, file));
+        let flushed = older.map_or(Ok(()), |older| flush(&older));
         self.check(flushed.and_then(|()| flush(file)))?;
         drop(flushing);
         drop(flush_lock.write());
         Ok(())
-    }
-
-    /// Opens `dir` for a flush. Call this before changing it, while a lack of descriptors can still
-    /// refuse the change.
-    pub(super) fn prepare_flush<'a>(&'a self, dir: &'a Inode) -> Result<DirectoryFlush<'a>> {
-        Ok(DirectoryFlush {
-            durability: self,
-            dir,
-            file: open_to_flush(dir)?,
-        })
     }
 
     /// Flushes a file of any type, with its attributes.
@@ -148,18 +161,10 @@ impl Durability {
         } else {
             open_to_flush(inode).unwrap_or(None)
         };
-        self.flush_through(inode, file)
-    }
-
-    fn flush_through(&self, inode: &Inode, file: Option<File>) -> Result<()> {
         if inode.volume.kind == FsType::Tmpfs {
             Ok(())
         } else if let Some(file) = file {
-            if inode.is_directory() {
-                file.sync_all().map_err(retry::without_try_later)
-            } else {
-                self.flush_file(inode, &file, File::sync_all)
-            }
+            self.flush_file(inode, &file, File::sync_all)
         } else if let Some(mount_fd) = inode.volume.mount_fd() {
             self.check(journal::commit(inode.volume.kind, mount_fd))
         } else {
@@ -177,7 +182,7 @@ impl Durability {
             .get(id)
             .map(|it| (it.file.clone(), it.disk.clone()));
         if let Some((file, disk)) = dirty {
-            _ = self.flush_on(&disk, id, &file, File::sync_data);
+            _ = self.flush_on(&disk, id, &file, File::sync_data, None);
         }
     }
 
@@ -217,14 +222,8 @@ impl Durability {
     }
 }
 
-impl DirectoryFlush<'_> {
-    pub(super) fn run(self) -> Result<()> {
-        self.durability.flush_through(self.dir, self.file)
-    }
-}
-
 /// `None` if the file cannot be opened, or need not be. The only error is [`Error::TryLater`].
-fn open_to_flush(inode: &Inode) -> Result<Option<File>> {
+pub(super) fn open_to_flush(inode: &Inode) -> Result<Option<File>> {
     let can_open = matches!(inode.file_type, FileType::Regular | FileType::Directory);
     if !can_open || inode.volume.kind == FsType::Tmpfs {
         return Ok(None);

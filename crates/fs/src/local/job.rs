@@ -2,13 +2,17 @@
 //!
 //! Everything that can block is a method of [`JobContext`], which exists only inside a job.
 
+use std::cell::RefCell;
 use std::ops::Deref;
+use std::sync::Arc;
 
-use flitfs_runtime::{Job, Workers};
+use flitfs_runtime::{Job, Reservation, Workers, is_in_brief_job};
 
 use super::credentials::Impersonation;
 use super::disk::Queue;
+use super::inode::Inode;
 use super::node::LocalNode;
+use super::pending_flush::{self, PendingFlush, PendingFlushes};
 use super::volume::Volume;
 use super::{LocalCore, LocalFs};
 use crate::{Caller, Context, Result};
@@ -17,6 +21,8 @@ use crate::{Caller, Context, Result};
 pub(super) struct JobContext<'a> {
     core: &'a LocalCore,
     pub(super) caller: Caller<'a>,
+    pending: RefCell<PendingFlushes>,
+    descriptors: RefCell<Option<Reservation>>,
 }
 
 /// How likely a job is to wait, on a local file system.
@@ -57,6 +63,42 @@ impl LocalFs {
         self.submit(cx, &volume.disk.changes, waits.on(volume), work)
     }
 
+    /// Like [`Self::change_job`], for `work` that [leaves flushes](JobContext::flush_later). They
+    /// are made even if `work` fails, and their failure is the call's.
+    pub(super) async fn durable_job<T: Send + 'static>(
+        &self,
+        cx: &Context<'_>,
+        node: &LocalNode,
+        waits: Waits,
+        work: impl FnOnce(&JobContext, &LocalNode) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let volume = &node.inode.volume;
+        let _change = volume.disk.group_commit.begin_change();
+        let is_brief = waits == Waits::Seldom
+            && volume.kind.is_well_behaved()
+            && !self.core.credentials.switches_for(cx.caller);
+        let job = self.change_job(cx, node, Waits::seldom_if(is_brief), |job, node| {
+            let outcome = work(job, node);
+            Ok((outcome, job.flush_or_postpone(&node.inode.volume)?))
+        });
+        let (outcome, postponed) = job.await?;
+        if let Some(pending) = postponed {
+            let began = if pending.suit_group_commit(volume) {
+                pending_flush::join_group_commit(volume).await
+            } else {
+                None
+            };
+            let core = self.core.clone();
+            let workers = &volume.disk.changes.workers;
+            let flush = match began {
+                Some(began) => workers.run_brief(move || pending.confirm(&core.durability, began)),
+                None => workers.run(move || pending.run(&core.durability)),
+            };
+            flush.await?;
+        }
+        outcome
+    }
+
     /// Reserves the descriptors that a job may need, and then runs `work`, so that a change cannot
     /// run out of them halfway. This cannot deadlock: only jobs hold these descriptors, and a job
     /// never waits for more.
@@ -72,7 +114,6 @@ impl LocalFs {
         let core = self.core.clone();
         let groups = Box::<[u32]>::from(groups);
         let job = waits.submit(&queue.workers, move || {
-            let _descriptors = descriptors;
             let caller = Caller {
                 uid,
                 gid,
@@ -81,6 +122,8 @@ impl LocalFs {
             work(&JobContext {
                 core: &core,
                 caller,
+                pending: RefCell::default(),
+                descriptors: RefCell::new(Some(descriptors)),
             })
         });
         job.await
@@ -91,6 +134,26 @@ impl JobContext<'_> {
     /// Takes on the identity of the caller, if the server can.
     pub(super) fn act_as_caller(&self) -> Result<Option<Impersonation<'_>>> {
         self.credentials.act_as(self.caller)
+    }
+
+    /// Has a change flushed before the call ends. Only a [`LocalFs::durable_job`] may do this.
+    pub(super) fn flush_later(&self, flush: PendingFlush) {
+        self.pending.borrow_mut().push(flush);
+    }
+
+    /// Like [`Self::flush_later`], for closing a large file that has lost a name.
+    pub(super) fn close_later(&self, file: Arc<Inode>) {
+        self.pending.borrow_mut().close_removed(file);
+    }
+
+    /// Makes the pending flushes, unless that is better not done on this thread.
+    fn flush_or_postpone(&self, volume: &Volume) -> Result<Option<PendingFlushes>> {
+        let mut pending = self.pending.take();
+        if pending.suit_group_commit(volume) || pending.may_wait() && is_in_brief_job() {
+            pending.keep(self.descriptors.take().expect("a job ends only once"));
+            return Ok(Some(pending));
+        }
+        pending.run(&self.durability).map(|()| None)
     }
 }
 

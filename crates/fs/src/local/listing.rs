@@ -66,9 +66,14 @@ impl JobContext<'_> {
         self.ensure_kernel_allows_read(dir)?;
         let mut visit = |mut entry: DirEntry| {
             if listing.wants_attributes() {
-                let found = self.lookup(dir, entry.name);
-                entry.is_mount_point = found == Err(Error::CrossDevice);
-                entry.file = found.ok();
+                match self.find_child(dir, entry.name) {
+                    Ok((inode, stat)) => {
+                        let ctime = fd::timestamp(stat.stx_ctime);
+                        entry.has_no_acl = listing.wants_acls() && acl::has_none(&inode, ctime);
+                        entry.file = Some(inode.entry(&stat));
+                    }
+                    Err(error) => entry.is_mount_point = error == Error::CrossDevice,
+                }
             }
             listing.push(entry)
         };

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use rustix::fs::{
     AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid,
@@ -12,6 +13,7 @@ use super::boundary::Boundary;
 use super::inode::{Inode, OpenDescription};
 use super::job::JobContext;
 use super::node::LocalNode;
+use super::pending_flush::PendingFlush;
 use super::search::Scope;
 use super::{acl, fd, retry};
 use crate::attributes::{SET_GID, SET_UID};
@@ -31,7 +33,7 @@ impl JobContext<'_> {
         if Boundary::is_reserved(name) {
             return Err(Error::AccessDenied);
         }
-        let flush = self.durability.prepare_flush(&dir.inode)?;
+        let flush = PendingFlush::directory(&dir.inode)?;
         let made = {
             // Pinning the new file will take a descriptor. Check now that one is free, since an
             // embedding program may have used them all.
@@ -72,20 +74,19 @@ impl JobContext<'_> {
             if (is_ours || opened.is_some())
                 && self.undo_create(&dir.inode, name, &node.inode).is_ok()
             {
-                flush.run()?;
+                self.flush_later(flush);
             }
             return Err(error);
         }
 
-        // Flush the directory first, which frees a descriptor for the file's flush.
-        flush.run()?;
+        self.flush_later(flush);
         // A symlink or special file cannot be opened, and so is costly to flush. Unless it was
         // changed after its creation, the directory's flush has committed it.
         if matches!(new.file_type(), FileType::Regular | FileType::Directory)
             || is_unmasked
             || has_rest
         {
-            self.durability.flush(&node.inode)?;
+            self.flush_later(PendingFlush::attributes(&node.inode));
         }
         if opened.is_some() {
             self.note_creator(&node);
@@ -99,7 +100,7 @@ impl JobContext<'_> {
             return Ok(());
         }
         self.apply(node, set)?;
-        self.durability.flush(&node.inode)?;
+        self.flush_later(PendingFlush::attributes(&node.inode));
         let mut node = node.clone();
         node.attributes.mode = set.mode.unwrap_or(node.attributes.mode);
         node.close_if_executable();
@@ -141,7 +142,7 @@ impl JobContext<'_> {
         Ok(())
     }
 
-    fn repeated_create(&self, dir: &Inode, name: Name, new: NewFile) -> Result<Entry> {
+    fn repeated_create(&self, dir: &Arc<Inode>, name: Name, new: NewFile) -> Result<Entry> {
         if !matches!(new, NewFile::Exclusive(_)) {
             return Err(Error::Exists);
         }
@@ -154,8 +155,8 @@ impl JobContext<'_> {
             return Err(Error::Exists);
         }
         // The server may have been killed before it flushed the first time.
-        self.durability.flush(&inode)?;
-        self.durability.flush(dir)?;
+        self.flush_later(PendingFlush::attributes(&inode));
+        self.flush_later(PendingFlush::attributes(dir));
         Ok(entry)
     }
 

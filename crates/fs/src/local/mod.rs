@@ -13,7 +13,8 @@
 //! | Names, attributes | [`names`], [`metadata`], [`listing`], [`xattrs`], [`paths`], [`limits`] |
 //! | From an id to a file | [`resolve`], [`export`], [`cache`], [`index`], [`search`], [`walk`] |
 //! | Permissions | [`acl`], [`kernel_check`], [`credentials`], [`owner_override`], [`boundary`] |
-//! | Stable storage | [`durability`], [`journal`], [`retry`], [`state`] |
+//! | Stable storage | [`durability`], [`pending_flush`], [`group_commit`], [`journal`], [`retry`] |
+//! | The state directory | [`state`] |
 //! | Opens, locks and delegations | [`open`], [`locks`], [`lock_leases`], [`watch`], [`quota`] |
 //! | Mounts inside the export | [`mountinfo`], [`queues`], [`probes`] |
 
@@ -32,6 +33,7 @@ mod durability;
 mod export;
 mod extents;
 mod fd;
+mod group_commit;
 mod index;
 mod inode;
 mod job;
@@ -50,6 +52,7 @@ mod node;
 mod open;
 mod owner_override;
 mod paths;
+mod pending_flush;
 mod probes;
 mod queues;
 mod quota;

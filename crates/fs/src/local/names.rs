@@ -4,10 +4,10 @@ use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
 use super::boundary::Boundary;
-use super::durability::DirectoryFlush;
 use super::inode::{Found, Inode};
 use super::job::JobContext;
 use super::node::LocalNode;
+use super::pending_flush::{PendingFlush, SMALL_FILE_BYTES_MAX};
 use super::search::Scope;
 use super::{acl, fd, paths};
 use crate::{Entry, Error, FileType, Name, Result};
@@ -15,16 +15,21 @@ use crate::{Entry, Error, FileType, Name, Result};
 impl JobContext<'_> {
     /// Finds `name`, unless it is a mount point: that gives [`Error::CrossDevice`].
     pub(super) fn lookup(&self, dir: &LocalNode, name: Name) -> Result<Entry> {
+        let (inode, stat) = self.find_child(dir, name)?;
+        Ok(inode.entry(&stat))
+    }
+
+    /// Like [`Self::lookup`], but returns the pinned file.
+    pub(super) fn find_child(&self, dir: &LocalNode, name: Name) -> Result<Found> {
         self.ensure_directory(dir, acl::EXECUTE)?;
         self.ensure_kernel_allows_lookup(dir, name)?;
-        self.entry(dir, name, Scope::SameMount)
+        self.pin_child(dir, name, Scope::SameMount)
     }
 
     /// Finds `name` for a caller who is known to be allowed to.
-    pub(super) fn entry(&self, dir: &LocalNode, name: Name, scope: Scope) -> Result<Entry> {
+    pub(super) fn pin_child(&self, dir: &LocalNode, name: Name, scope: Scope) -> Result<Found> {
         let lookup = || self.export.lookup(&dir.inode, name, scope);
-        let (inode, stat) = self.owner_override.with_real_mode(lookup)?;
-        Ok(inode.entry(&stat))
+        self.owner_override.with_real_mode(lookup)
     }
 
     pub(super) fn parent(&self, dir: &LocalNode) -> Result<Entry> {
@@ -45,27 +50,29 @@ impl JobContext<'_> {
         if Boundary::is_reserved(name) {
             return Err(Error::AccessDenied);
         }
-        let flush = self.durability.prepare_flush(&dir.inode)?;
+        let flush = PendingFlush::directory(&dir.inode)?;
         {
             let _caller = self.act_as_caller()?;
             fd::link(&*file.inode, &*dir.inode, name)?;
         }
         self.export.saw(&file.inode, &dir.inode, name);
-        flush.run()
+        self.flush_later(flush);
+        Ok(())
     }
 
     /// Removes a name. `flags` are those of `unlinkat`.
     pub(super) fn remove_name(&self, dir: &LocalNode, name: Name, flags: AtFlags) -> Result<()> {
         self.ensure_changeable(dir)?;
-        let dir = &*dir.inode;
+        let dir = &dir.inode;
         let file = self.movable(dir, name)?;
-        let flush = self.durability.prepare_flush(dir)?;
+        let flush = PendingFlush::directory(dir)?;
         {
             let _caller = self.act_as_caller()?;
             rustix::fs::unlinkat(dir, name.as_bytes(), flags)?;
         }
         self.lost_name(file, dir, name);
-        flush.run()
+        self.flush_later(flush);
+        Ok(())
     }
 
     pub(super) fn move_name(
@@ -74,17 +81,19 @@ impl JobContext<'_> {
         (to_dir, to): (&LocalNode, Name),
     ) -> Result<()> {
         self.ensure_changeable(from_dir)?;
-        self.ensure_changeable(to_dir)?;
-        let from_dir = &*from_dir.inode;
-        let to_dir = &*to_dir.inode;
+        if from_dir.inode.id != to_dir.inode.id {
+            self.ensure_changeable(to_dir)?;
+        }
+        let from_dir = &from_dir.inode;
+        let to_dir = &to_dir.inode;
         let (file, _) = self.movable(from_dir, from)?;
         let replaced = match self.movable(to_dir, to) {
             Err(Error::NotFound) => None,
             replaced => Some(replaced?),
         };
-        let mut flushes = vec![self.durability.prepare_flush(to_dir)?];
+        let mut flushes = vec![PendingFlush::directory(to_dir)?];
         if from_dir.id != to_dir.id {
-            flushes.push(self.durability.prepare_flush(from_dir)?);
+            flushes.push(PendingFlush::directory(from_dir)?);
         }
         {
             let _caller = self.act_as_caller()?;
@@ -103,7 +112,8 @@ impl JobContext<'_> {
                 self.lost_name(replaced, to_dir, to);
             }
         }
-        flushes.into_iter().try_for_each(DirectoryFlush::run)
+        flushes.into_iter().for_each(|it| self.flush_later(it));
+        Ok(())
     }
 
     pub(super) fn ensure_directory(&self, dir: &LocalNode, wanted: u32) -> Result<()> {
@@ -149,6 +159,9 @@ impl JobContext<'_> {
         if is_deleted {
             self.export.search_for(&file.id).deleted(file.key);
             self.durability.forget(&file.id);
+        }
+        if before.stx_size > SMALL_FILE_BYTES_MAX {
+            self.close_later(file);
         }
     }
 }

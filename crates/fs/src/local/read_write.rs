@@ -8,7 +8,8 @@ use bytes::Bytes;
 use super::durability::{DirtySlot, Flush};
 use super::job::{JobContext, Waits};
 use super::node::LocalNode;
-use super::{LocalFs, cached, data};
+use super::pending_flush::SMALL_FILE_BYTES_MAX;
+use super::{LocalFs, cached, data, retry};
 use crate::{Context, Result, Stability};
 
 impl LocalFs {
@@ -58,9 +59,38 @@ impl LocalFs {
             Stability::Data => File::sync_data,
             Stability::File => File::sync_all,
         };
+        let end = offset.saturating_add(data.len() as u64);
+        if end.max(file.attributes.size) <= SMALL_FILE_BYTES_MAX {
+            return Box::pin(self.write_small_file(cx, file, offset, data, flush)).await;
+        }
         let write =
             move |job: &JobContext, file: &LocalNode| job.write_stable(file, offset, &data, flush);
         Box::pin(self.change_job(cx, file, Waits::Often, write)).await
+    }
+
+    /// A stable write whose flush can be shared with other calls.
+    async fn write_small_file(
+        &self,
+        cx: &Context<'_>,
+        file: &LocalNode,
+        offset: u64,
+        data: Bytes,
+        flush: Flush,
+    ) -> Result<usize> {
+        let epoch = self.core.durability.epoch();
+        let written = data.clone();
+        let job = self.durable_job(cx, file, Waits::Seldom, move |job, file| {
+            job.write_and_flush_later(file, offset, &written, flush)
+        });
+        let count = job.await?;
+        if self.core.durability.epoch() == epoch {
+            return Ok(count);
+        }
+        // Another call's flush may have taken the error that was meant for this write.
+        self.change_job(cx, file, Waits::Often, move |job, file| {
+            retry::finish(|| job.write_stable(file, offset, &data, flush))
+        })
+        .await
     }
 
     async fn write_deferring_flush(

@@ -76,7 +76,10 @@ impl LocalFs {
     ) -> Result<Entry> {
         let point_digest = volume::mount_point_digest(&dir.inode.id, name.as_name().as_bytes());
         let queue = self.core.export.queues.provisional(point_digest);
-        let lookup = move |job: &JobContext| job.entry(&dir, name.as_name(), Scope::AllMounts);
+        let lookup = move |job: &JobContext| {
+            let (inode, stat) = job.pin_child(&dir, name.as_name(), Scope::AllMounts)?;
+            Ok(inode.entry(&stat))
+        };
         self.submit(cx, &queue, Waits::Often, lookup).await
     }
 }

@@ -121,6 +121,16 @@ pub(super) fn btrfs_commit(fd: impl AsFd) -> Result<()> {
     }
 }
 
+/// Fails if a write-back error has yet to be reported to `file`, as `fsync` would, but writes
+/// nothing. `sync_file_range` makes that check after its wait, which for one byte far into the file
+/// is no wait at all.
+pub(super) fn take_write_back_error(file: &File) -> std::io::Result<()> {
+    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE;
+    // SAFETY: the call takes only numbers.
+    checked(unsafe { libc::sync_file_range(file.as_raw_fd(), 1 << 40, 1, flags) })?;
+    Ok(())
+}
+
 /// Makes a range of one file share the storage of a range of another, by `FICLONERANGE`.
 pub(super) fn clone_range(from: (&File, u64), to: (&File, u64), len: u64) -> Result<()> {
     type CloneRange = Setter<{ opcode::write::<[u64; 4]>(0x94, 13) }, [u64; 4]>;

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use super::inode::Inode;
 use super::job::JobContext;
 use super::node::LocalNode;
+use super::pending_flush::PendingFlush;
 use super::{acl, fd, sys};
 use crate::{Error, Result, XattrMode};
 
@@ -72,7 +73,8 @@ impl JobContext<'_> {
                 changed => changed?,
             }
         }
-        self.durability.flush(&node.inode)
+        self.flush_later(PendingFlush::attributes(&node.inode));
+        Ok(())
     }
 }
 

@@ -1,5 +1,7 @@
 //! The local back end on a real event loop, also while a file system stalls.
 
+mod group_commit;
+
 use std::fs::File;
 use std::path::Path;
 use std::process::Command;

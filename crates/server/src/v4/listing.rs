@@ -10,7 +10,7 @@ use flitfs_nfs::v4::{Attributes, Bitmap, Entry, NfsStat, ReadDir, Status, Verifi
 use flitfs_xdr::Message;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Compound, OpReply, attributes};
+use super::{Compound, OpReply, acl, attributes};
 use crate::export::Object;
 use crate::wire::LISTING_BYTES_MAX;
 
@@ -38,6 +38,9 @@ impl Compound<'_> {
         // been removed meanwhile.
         while page.len() == start && !is_full && !eof {
             let mut listing = Listing::new(room, entry_bytes, !mask.is_empty());
+            if mask.contains(Bitmap::ACL) {
+                listing.ask_for_acls();
+            }
             self.request.read_dir(&dir, after, &mut listing).await?;
             for entry in listing.iter() {
                 let before = page.position();
@@ -115,7 +118,17 @@ impl Compound<'_> {
             return Ok(Attributes::default());
         }
         let found = self.request.lookup_listed(dir, entry).await?;
-        self.describe(&found.id, &found.attributes, mask).await
+        let is_listed_file = entry
+            .file
+            .is_some_and(|file| file.id == found.id.in_back_end());
+        let wants_acl = (mask & self.supported_attributes()).contains(Bitmap::ACL);
+        if !(wants_acl && entry.has_no_acl && is_listed_file) {
+            return self.describe(&found.id, &found.attributes, mask).await;
+        }
+        let rest = mask - Bitmap::ACL;
+        let mut values = self.describe(&found.id, &found.attributes, rest).await?;
+        values.acl = Some(acl::from_mode(&found.attributes));
+        Ok(values)
     }
 }
 

@@ -5,7 +5,7 @@
 
 mod to_posix;
 
-use flitfs_fs::{self as fs, AclKind, FileType, SetAttributes};
+use flitfs_fs::{self as fs, AclKind, FileType, PosixAcl, SetAttributes};
 use flitfs_nfs::v4::{Ace, Attributes, Status};
 
 pub(super) use self::to_posix::{ACES_MAX, PosixAcls};
@@ -13,17 +13,26 @@ use super::{Compound, OpReply};
 use crate::export::{FileId, Object};
 use crate::wire::acl_entries;
 
+/// The ACL of a file that has no POSIX ACL.
+pub(super) fn from_mode(file: &fs::Attributes) -> Vec<Ace<'static>> {
+    from_posix(file, &PosixAcl::from_mode(file.mode), &PosixAcl::default())
+}
+
+fn from_posix(file: &fs::Attributes, access: &PosixAcl, default: &PosixAcl) -> Vec<Ace<'static>> {
+    Ace::from_posix(
+        &acl_entries(access, AclKind::Access, file),
+        &acl_entries(default, AclKind::Default, file),
+        file.file_type == FileType::Directory,
+    )
+}
+
 impl Compound<'_> {
     pub(super) async fn acl(&self, id: &FileId) -> OpReply<Vec<Ace<'static>>> {
         let object = self.resolve(*id).await?;
         let file = &object.attributes;
         let access = self.request.shown_acl(&object, AclKind::Access).await?;
         let default = self.request.shown_acl(&object, AclKind::Default).await?;
-        Ok(Ace::from_posix(
-            &acl_entries(&access, AclKind::Access, file),
-            &acl_entries(&default, AclKind::Default, file),
-            file.file_type == FileType::Directory,
-        ))
+        Ok(from_posix(file, &access, &default))
     }
 
     /// Fails unless the file system that holds `object` has ACLs.

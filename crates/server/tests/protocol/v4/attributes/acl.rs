@@ -23,6 +23,8 @@ fn an_acl_that_is_set_shows_in_getattr_verify_and_listings() {
     assert_eq!(lists.aclsupport, Some(3));
 
     let plain = session.on(file, GetAttr(Bitmap::ACL)).unwrap();
+    let listing = session.on(session.root(), list(0, 4096, Bitmap::ACL));
+    assert_eq!(listing.unwrap().entries.0[0].attributes, plain);
     // The ACL decides the permission bits, and the mode only the others.
     let asked = with_alice(0o4777);
     assert_eq!(session.on(file, set(asked.clone())), Ok(asked.mask()));
