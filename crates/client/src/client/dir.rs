@@ -39,14 +39,6 @@ impl ReadDir {
         self.listing.ask_for_acls();
     }
 
-    pub(super) fn handle(&self) -> Handle {
-        self.listing.dir()
-    }
-
-    pub(super) fn path(&self) -> &Path {
-        &self.path
-    }
-
     fn with_path(&self, listed: Result<ListingEntry, Cause>) -> Result<DirEntry> {
         let entry = listed.map_err(self.client.error_at(&self.path))?;
         let path = self.path.join(entry.name);

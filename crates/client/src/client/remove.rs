@@ -1,23 +1,41 @@
 //! Removing a tree.
+//!
+//! Each directory and each file is a task. A directory's task lists the directory, starts a task for
+//! each child, waits for them, and removes the directory. It cannot wait for a permit for a
+//! subdirectory, since its own ancestors may hold them all. If none is free, it waits for that
+//! subdirectory to be removed before it goes on.
 
 use std::ffi::{OsStr, OsString};
+use std::future;
 use std::io::ErrorKind;
 use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::nested;
 use crate::mount::{Handle, Node};
 use crate::path::DEPTH_MAX;
-use crate::task::Tasks;
-use crate::{Cause, Client, ReadDir, Result};
+use crate::task::{Task, Tasks};
+use crate::{Cause, Client, DirEntry, Error, Result};
 
-/// A directory that is being emptied.
+/// What the tasks of one removal share.
+struct Removal {
+    walkers: Arc<Semaphore>,
+    /// A permit for each call that removes a name. The first failure closes it.
+    calls: Arc<Semaphore>,
+    failure: mpsc::Sender<Error>,
+}
+
+/// A directory that is to be removed.
 struct Level {
     parent: Handle,
     name: OsString,
-    device: u64,
-    entries: ReadDir,
-    /// Whether this pass over the directory has met anything.
-    progressed: bool,
+    dir: DirEntry,
+    depth: usize,
+    /// Whether it is on another file system than its parent, and may be the top of an export.
+    is_mount: bool,
 }
 
 /// Removes `dir`, which is `name` in `parent` and is known to the user as `path`.
@@ -34,52 +52,143 @@ pub(super) async fn tree(
     if remove_if_empty(client, parent, name, &dir, path).await? {
         return Ok(());
     }
-    let level = |parent, name: &OsStr, dir: Node, path: &Path| Level {
+    let (failure, mut failures) = mpsc::channel(1);
+    let removal = Arc::new(Removal {
+        walkers: Arc::new(Semaphore::new(WALKERS_MAX)),
+        calls: Arc::new(Semaphore::new(CALLS_MAX)),
+        failure,
+    });
+    let top = Level {
         parent,
         name: name.into(),
-        device: dir.metadata.device,
-        entries: ReadDir::new(client, dir.handle, path),
-        progressed: false,
+        dir: DirEntry::new(client, path, dir),
+        depth: 1,
+        is_mount: false,
     };
-    let mut levels = vec![level(parent, name, dir, path)];
-    let mut removals = Tasks::<Result<()>>::new();
+    tokio::select! {
+        biased;
+        Some(error) = failures.recv() => Err(error),
+        removed = removal.directory(top) => removed,
+    }
+}
 
-    while let Some(top) = levels.last_mut() {
-        let dir = top.entries.handle();
-        match top.entries.next().await {
-            Some(Ok(entry)) if entry.metadata().is_dir() => {
-                top.progressed = true;
-                if entry.metadata().device != top.device
-                    && remove_if_empty(client, dir, entry.name(), &entry.node, entry.path()).await?
-                {
-                    continue;
-                }
-                if levels.len() == DEPTH_MAX {
-                    return Err(client.error_at(entry.path())(Cause::TooDeep));
-                }
-                levels.push(level(dir, entry.name(), entry.node, entry.path()));
+impl Removal {
+    /// The future is boxed because it is recursive.
+    fn directory(self: Arc<Self>, level: Level) -> BoxFuture<'static, Result<()>> {
+        Box::pin(async move {
+            let Level {
+                parent, name, dir, ..
+            } = &level;
+            let client = dir.client();
+            if level.is_mount
+                && remove_if_empty(client, *parent, name, dir.node(), dir.path()).await?
+            {
+                return Ok(());
             }
-            Some(Ok(entry)) => {
-                top.progressed = true;
-                removals.reap(REMOVALS_MAX).await.transpose()?;
-                removals.spawn(async move {
-                    let removed = entry.client.mount().remove_file(dir, entry.name()).await;
-                    removed.map_err(entry.client.error_at(entry.path()))
-                });
+            if level.depth > DEPTH_MAX {
+                return Err(dir.error(Cause::TooDeep));
             }
-            // Removing entries may have made the cookies invalid. Any other error recurs in the
-            // next pass.
-            Some(Err(error)) if top.progressed && !error.cause().is_lasting() => {}
-            Some(Err(error)) => return Err(error),
-            None => {
-                while removals.next().await.transpose()?.is_some() {}
-                if top.finish(client).await? {
-                    levels.pop();
+            // Some servers skip entries when those before them go away during a listing, so it may
+            // take several passes.
+            loop {
+                let has_progressed = self.empty(&level).await?;
+                let _permit = self.permit().await;
+                match client.mount().remove_dir(*parent, name).await {
+                    // Not every server has the right error for a directory that is not empty:
+                    // rclone says NFS3ERR_IO.
+                    Err(cause) if has_progressed && !cause.is_lasting() => {}
+                    removed => return removed.map_err(|cause| dir.error(cause)),
                 }
+            }
+        })
+    }
+
+    /// Removes what one listing of the directory shows, and returns whether that was anything.
+    async fn empty(self: &Arc<Self>, level: &Level) -> Result<bool> {
+        let mut entries = level.dir.read_dir();
+        let mut children = Tasks::new();
+        let mut has_begun = false;
+        let mut has_progressed = false;
+        while let Some(entry) = entries.next().await {
+            match entry {
+                Ok(entry) => has_progressed |= self.start(level, entry, &mut children).await,
+                // Removing entries may have made the cookies invalid. Any other error recurs in the
+                // next pass.
+                Err(error) if has_begun && !error.cause().is_lasting() => {}
+                Err(error) => return Err(error),
+            }
+            has_begun = true;
+            while let Some(is_removed) = children.reap(usize::MAX).await {
+                has_progressed |= is_removed;
+            }
+        }
+        while let Some(is_removed) = children.next().await {
+            has_progressed |= is_removed;
+        }
+        Ok(has_progressed)
+    }
+
+    /// Starts to remove `entry`, and returns whether it has been removed already.
+    async fn start(
+        self: &Arc<Self>,
+        level: &Level,
+        entry: DirEntry,
+        children: &mut Tasks<bool>,
+    ) -> bool {
+        let this = self.clone();
+        let parent = level.dir.node().handle;
+        if !entry.metadata().is_dir() {
+            let permit = self.permit().await;
+            children.spawn(async move {
+                let _permit = permit;
+                let removed = entry.client.mount().remove_file(parent, entry.name()).await;
+                this.check(removed.map_err(|cause| entry.error(cause)))
+                    .await
+            });
+            return false;
+        }
+        let below = Level {
+            parent,
+            name: entry.name().into(),
+            depth: level.depth + 1,
+            is_mount: entry.metadata().device != level.dir.metadata().device,
+            dir: entry,
+        };
+        let permit = self.walkers.clone().try_acquire_owned();
+        let is_concurrent = permit.is_ok();
+        let walk = async move {
+            let _permit = permit;
+            this.check(this.clone().directory(below).await).await
+        };
+        if is_concurrent {
+            children.spawn(walk);
+            return false;
+        }
+        // Wait for the walk, but still spawn it, so that the stack does not grow with the depth.
+        Task::spawn(walk).await
+    }
+
+    /// After a failure this never returns, and [`tree`] cancels the caller.
+    async fn permit(&self) -> OwnedSemaphorePermit {
+        match self.calls.clone().acquire_owned().await {
+            Ok(permit) => permit,
+            Err(_) => future::pending().await,
+        }
+    }
+
+    /// Whether a child was removed by us, and not by somebody else. A failure ends the whole
+    /// removal.
+    async fn check(&self, removed: Result<()>) -> bool {
+        match removed {
+            Ok(()) => true,
+            Err(error) if error.kind() == ErrorKind::NotFound => false,
+            Err(error) => {
+                self.calls.close();
+                _ = self.failure.try_send(error);
+                future::pending().await
             }
         }
     }
-    Ok(())
 }
 
 /// Tries to remove `dir` before emptying it, and returns whether that worked. This protects the top
@@ -114,23 +223,6 @@ async fn remove_if_empty(
     Err(client.error_at(path)(cause))
 }
 
-impl Level {
-    /// Removes the directory and returns true, or else starts another pass: some servers skip
-    /// entries when those before them go away during a listing.
-    async fn finish(&mut self, client: &Client) -> Result<bool> {
-        let dir = self.entries.handle();
-        let path = self.entries.path();
-        match client.mount().remove_dir(self.parent, &self.name).await {
-            // Not every server has the right error for a directory that is not empty: rclone says
-            // NFS3ERR_IO.
-            Err(cause) if self.progressed && !cause.is_lasting() => {
-                self.entries = ReadDir::new(client, dir, path);
-                self.progressed = false;
-                Ok(false)
-            }
-            removed => removed.map(|()| true).map_err(client.error_at(path)),
-        }
-    }
-}
-
-const REMOVALS_MAX: usize = 32;
+/// A directory takes a listing and two removals in turn, so it takes this many to fill a session.
+const WALKERS_MAX: usize = 64;
+const CALLS_MAX: usize = 64;

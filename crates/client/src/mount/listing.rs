@@ -98,10 +98,6 @@ impl Listing {
         self.reading.is_some()
     }
 
-    pub(crate) fn dir(&self) -> Handle {
-        self.dir
-    }
-
     /// Starts to look up the next entries, as far as they need it.
     fn start_lookups(&mut self) {
         let needs_lookup = |entry: &mut RawEntry| entry.node.is_none() && is_valid(entry);

@@ -51,3 +51,18 @@ async fn a_tree_is_removed_whichever_error_says_that_a_directory_is_not_empty() 
     client.remove_all("/export/dir").await.unwrap();
     assert_eq!(server.files().nodes[TOP].entries, []);
 }
+
+#[tokio::test]
+async fn removing_a_name_that_is_listed_but_never_found_ends_with_an_error() {
+    let server = ScriptedServer::start(Faults {
+        before: Some(Box::new(|_, number| {
+            (number == v3::Remove::NUMBER).then_some(Status::NOENT)
+        })),
+        ..Faults::default()
+    });
+    let dir = server.files().add(TOP, b"dir", Directory, b"");
+    add_numbered(&server, dir, 3);
+    let client = server.connect().await;
+    let error = client.remove_all("/export/dir").await.unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::DirectoryNotEmpty);
+}
