@@ -1,25 +1,29 @@
 //! `flitfs cat`.
 
-use flitfs_client::Url;
+use flitfs_client::{Client, Url};
 
+use crate::operands::Operands;
 use crate::output;
 use crate::parse;
 use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The file, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = parse::url())]
-    url: Url,
+    /// The files, as nfs://HOST[:PORT]/PATH
+    #[arg(required = true, value_name = "URL", value_parser = parse::url())]
+    urls: Vec<Url>,
 }
 
 impl Command for Args {
     async fn run(self, session: &Session) -> anyhow::Result<()> {
-        let client = session.connect(&self.url).await?;
-        let mut chunks = client.open(self.url.path()).await?.chunks().await?;
-        while let Some(chunk) = chunks.next().await {
-            output::write(chunk?).await?;
-        }
-        Ok(())
+        Operands::new(session).each(&self.urls, cat).await
     }
+}
+
+async fn cat(client: &Client, url: &Url) -> anyhow::Result<()> {
+    let mut chunks = client.open(url.path()).await?.chunks().await?;
+    while let Some(chunk) = chunks.next().await {
+        output::write(chunk?).await?;
+    }
+    Ok(())
 }

@@ -8,12 +8,14 @@ mod cat;
 mod connection_args;
 mod cp;
 mod df;
+mod du;
 mod limits;
 mod ls;
 mod manual;
 mod mkdir;
 mod mount;
 mod mv;
+mod operands;
 mod output;
 mod parse;
 mod probe;
@@ -27,6 +29,7 @@ mod stat;
 mod status;
 mod sync;
 mod transfer;
+mod walk;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -67,7 +70,9 @@ enum Command {
     Stat(WithServer<stat::Args>),
     /// Show how full a file system is
     Df(WithServer<df::Args>),
-    /// Write a file to standard output
+    /// Show how much space a tree takes
+    Du(WithServer<du::Args>),
+    /// Write files to standard output
     Cat(WithServer<cat::Args>),
     /// Copy a file or tree to, from or between servers
     Cp(WithServer<cp::Args>),
@@ -104,6 +109,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Ls(command) => command.run(),
         Command::Stat(command) => command.run(),
         Command::Df(command) => command.run(),
+        Command::Du(command) => command.run(),
         Command::Cat(command) => command.run(),
         Command::Cp(command) => command.run(),
         Command::Sync(command) => command.run(),

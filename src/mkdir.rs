@@ -1,16 +1,17 @@
 //! `flitfs mkdir`.
 
-use flitfs_client::{Mode, Url};
+use flitfs_client::{Client, Mode, Url};
 use rustix::process::umask;
 
+use crate::operands::Operands;
 use crate::parse;
 use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The directory, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = parse::url())]
-    url: Url,
+    /// The directories, as nfs://HOST[:PORT]/PATH
+    #[arg(required = true, value_name = "URL", value_parser = parse::url())]
+    urls: Vec<Url>,
     /// Make missing parents too, and accept a directory that exists
     #[arg(short, long)]
     parents: bool,
@@ -22,12 +23,14 @@ impl Command for Args {
         let mask = umask(rustix::fs::Mode::empty());
         umask(mask);
         let mode = Mode::new(0o777, mask.bits());
-        let client = session.connect(&self.url).await?;
-        if self.parents {
-            client.create_dir_all(self.url.path(), mode).await?
-        } else {
-            client.create_dir(self.url.path(), mode).await?
-        }
-        Ok(())
+        let make = async |client: &Client, url: &Url| {
+            if self.parents {
+                client.create_dir_all(url.path(), mode).await?
+            } else {
+                client.create_dir(url.path(), mode).await?
+            }
+            Ok(())
+        };
+        Operands::new(session).each(&self.urls, make).await
     }
 }

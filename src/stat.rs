@@ -1,18 +1,20 @@
 //! `flitfs stat`.
 
 use std::io::Write;
+use std::path::Path;
 
-use flitfs_client::Url;
+use flitfs_client::{Client, Url};
 
+use crate::operands::Operands;
 use crate::output;
 use crate::parse;
 use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The file, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = parse::url())]
-    url: Url,
+    /// The files, as nfs://HOST[:PORT]/PATH
+    #[arg(required = true, value_name = "URL", value_parser = parse::url())]
+    urls: Vec<Url>,
     /// Describe what a symlink leads to
     #[arg(short = 'L', long)]
     dereference: bool,
@@ -20,8 +22,13 @@ pub(crate) struct Args {
 
 impl Command for Args {
     async fn run(self, session: &Session) -> anyhow::Result<()> {
-        let client = session.connect(&self.url).await?;
-        let path = self.url.path();
+        let describe = async |client: &Client, url: &Url| self.describe(client, url.path()).await;
+        Operands::new(session).each(&self.urls, describe).await
+    }
+}
+
+impl Args {
+    async fn describe(&self, client: &Client, path: &Path) -> anyhow::Result<()> {
         let metadata = if self.dereference {
             client.metadata(path).await?
         } else {

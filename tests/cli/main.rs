@@ -15,6 +15,7 @@ macro_rules! again_with_version {
 
 mod call_counts;
 mod capture;
+mod coreutils;
 mod cp;
 mod file_size_limit;
 mod fixture;

@@ -98,6 +98,8 @@ fn a_nested_export_is_copied_from_and_to_but_not_removed() {
             fixture.ok(&format!("{command} {url}/{source} {copy}{n}{version}"));
             assert!(fixture.snapshot(&format!("{copy}{n}")) == fixture.snapshot("export/tree"));
         }
+        let listed = fixture.ok(&format!("ls -R {url}/link{version}"));
+        assert!(listed.contains("/link/inner:\n") && listed.ends_with("\nfile\n"));
         fixture.put(format!("up/inner/{n}"), "up");
         fixture.ok(&format!("sync up {url}/tree{version}"));
         assert_eq!(fixture.get(&format!("export/tree/inner/{n}")), "up");
