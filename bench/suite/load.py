@@ -23,6 +23,8 @@ class Settings:
     workloads: Sequence[str]
     # A second flitfs binary for `peers` to measure.
     beside: str | None
+    # The size of the tree of `small-files`.
+    files: int
 
     def alternate(self, contenders: Mapping[Key, Callable[[], Result]]) -> dict[Key, list[Result]]:
         """Runs each in turn, there and back, so that drift in the machine hits all alike."""

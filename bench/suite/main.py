@@ -20,6 +20,8 @@ from . import (
     peers,
     plot,
     privilege,
+    round_trip,
+    small_files,
     versions,
 )
 from .load import Settings
@@ -30,6 +32,8 @@ TABLES = {
     "limits": limits.measure,
     "versions": versions.measure,
     "copies": copies.measure,
+    "small-files": small_files.measure,
+    "round-trip": round_trip.measure,
     "mount": mount.measure,
     "privilege": privilege.measure,
     "network": network.measure,
@@ -41,7 +45,7 @@ TABLES = {
 PACKAGES = [
     *("nfs-ganesha", "nfs-ganesha-vfs", "rpcbind", "libnfs-utils", "iproute2", "ethtool"),
     *("nftables", "gcc", "libc6-dev", "libfuse3-dev", "time", "e2fsprogs"),
-    *("fuse3", "sshfs", "openssh-sftp-server", "socat"),
+    *("fuse3", "sshfs", "openssh-sftp-server", "socat", "rsync"),
 ]
 PROGRAMS = {
     "nfs3-load": [],
@@ -76,6 +80,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--seconds", type=positive, default=1, help="of one run")
     parser.add_argument("--depth", type=positive, default=16, help="calls in flight")
+    parser.add_argument("--files", type=positive, default=20_000, help="of `small-files`")
     parser.add_argument("--memory", action="store_true", help="of large copies and of a mount")
     parser.add_argument("--plot", type=os.path.abspath, metavar="FILE", help="draw `peers`")
     parser.add_argument("--flitfs", metavar="FILE", help="measure this binary; build none")
@@ -115,7 +120,12 @@ def inside(arguments: argparse.Namespace) -> None:
     workloads = [name for name in arguments.only if name in WORKLOADS]
     beside = BESIDE if arguments.beside else None
     settings = Settings(
-        arguments.rounds, arguments.seconds, arguments.depth, workloads or WORKLOADS, beside
+        arguments.rounds,
+        arguments.seconds,
+        arguments.depth,
+        workloads or WORKLOADS,
+        beside,
+        arguments.files,
     )
 
     print(f"{describe_machine()}\n")

@@ -101,6 +101,19 @@ def ganesha() -> Iterator[Server]:
         yield Server(process, "127.0.0.1", 12049, 12048, str(EXPORT))
 
 
+@contextlib.contextmanager
+def rsync(export: Path) -> Iterator[str]:
+    """An rsync daemon that runs as the same user as flitfs. Yields the URL of its module."""
+    config = WORK / "rsyncd.conf"
+    config.write_text(
+        f"use chroot = no\nreverse lookup = no\n[export]\npath = {export}\nread only = no\n"
+    )
+    command = [*AS_USER, "rsync", "--daemon", "--no-detach", "--config", config]
+    with Process([*command, "--address=127.0.0.1", "--port=10873"], WORK / "rsyncd.log") as process:
+        process.wait_until(lambda: is_listening(10873))
+        yield "rsync://127.0.0.1:10873/export"
+
+
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
