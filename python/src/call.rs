@@ -34,8 +34,9 @@ impl Call {
     fn result(&mut self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let task = self.0.get_mut()?.take();
         let mut task = task.ok_or_else(|| PyRuntimeError::new_err("the result was taken"))?;
-        self.0
-            .runtime
-            .block(py, move |waiter| waiter.wait(&mut task))?(py)
+        let runtime = self.0.runtime;
+        let into_python = runtime.block(py, move |waiter| waiter.wait(&mut task))?;
+        runtime.warnings.issue(py)?;
+        into_python(py)
     }
 }

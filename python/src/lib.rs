@@ -14,6 +14,7 @@ mod options;
 mod reader;
 mod runtime;
 mod stat;
+mod warnings;
 mod writer;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -30,10 +31,13 @@ mod _core {
     use crate::file::{File, read_ranges};
     #[pymodule_export]
     use crate::options::Options;
+    #[pymodule_export]
+    use crate::warnings::NFSWarning;
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::connection::disconnect_at_exit(module.py());
+        crate::warnings::capture_log();
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

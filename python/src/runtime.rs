@@ -15,10 +15,13 @@ use pyo3::prelude::*;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::AbortHandle;
 
+use crate::warnings::Warnings;
+
 /// The runtime of one process. It is never shut down.
 pub(crate) struct Runtime {
     pid: u32,
     handle: Handle,
+    pub(crate) warnings: Warnings,
 }
 
 impl Runtime {
@@ -30,13 +33,25 @@ impl Runtime {
         if let Some(runtime) = current.filter(|runtime| runtime.is_ours()) {
             return Ok(runtime);
         }
-        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let warnings = Warnings::new();
+        let collect_warnings = warnings.collector();
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .on_thread_start(warnings.collector())
+            .build()?;
         let pid = process::id();
         let handle = runtime.handle().clone();
         thread::Builder::new()
             .name("flitfs".into())
-            .spawn(move || runtime.block_on(future::pending::<()>()))?;
-        Ok(current.insert(Box::leak(Box::new(Self { pid, handle }))))
+            .spawn(move || {
+                collect_warnings();
+                runtime.block_on(future::pending::<()>())
+            })?;
+        Ok(current.insert(Box::leak(Box::new(Self {
+            pid,
+            handle,
+            warnings,
+        }))))
     }
 
     pub(crate) fn spawn<T: Send + 'static>(

@@ -4,8 +4,10 @@ import os
 import stat
 import struct
 import subprocess
+import warnings
 from contextlib import nullcontext
 
+import flitfs
 import pytest
 from conftest import NOBODY, UNPRIVILEGED
 
@@ -197,3 +199,16 @@ def test_directories_that_are_copied_to_one_name_let_in_whom_all_do(server, fs, 
         os.chown(server.root / parent / "same", -1, gid)
     fs.copy([f"{server.url}/a/same", f"{server.url}/b/same"], f"{server.url}/to/", recursive=True)
     assert mode(server.root / "to/same") == expected
+
+
+def test_what_cp_warns_of_is_a_warning(server, tmp_path):
+    (tmp_path / "old").write_text("data")
+    os.utime(tmp_path / "old", (-1000, -1000))
+    fs = server.fs(transport="tcp", nfs_version="3")
+    with pytest.warns(flitfs.NFSWarning, match=r"^nfs://.*cannot carry its time.*can be$"):
+        fs.put(str(tmp_path / "old"), f"{server.url}/old")
+    assert (server.root / "old").read_text() == "data"
+    with warnings.catch_warnings(action="error"):
+        fs.copy(f"{server.url}/old", f"{server.url}/quiet")
+        with pytest.raises(flitfs.NFSWarning):
+            fs.put(str(tmp_path / "old"), f"{server.url}/again")
