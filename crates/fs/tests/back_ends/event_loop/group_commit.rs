@@ -34,7 +34,7 @@ fn concurrent_changes_are_on_disk_when_they_return() {
             let file = fs
                 .create(&ROOT, &root, name, NewFile::Regular, &set)
                 .await?;
-            write(&fs, file.id, Stability::File).await?;
+            write(&fs, file.id, 0, Stability::File).await?;
             Result::<FileId>::Ok(file.id)
         });
         let ids = Vec::from_iter(made.into_iter().map(Result::unwrap));
@@ -64,10 +64,11 @@ fn a_write_back_error_fails_the_commit_of_its_file_and_no_other_call() {
             mkfs.ext4 -q -b 4096 memory/image; fallocate -l 32M memory/image",
         mount: "mount -o loop,noinit_itable memory/image mnt",
     });
-    // The block of file 0 becomes a hole in an image that cannot grow.
+    // The middle block of file 0 becomes a hole in an image that cannot grow. Only middle blocks
+    // are written, so that the kernel merges no other file's write with the one that fails.
     mounted.sh(&format!(
-        "for n in $(seq 0 {CALLS}); do printf old >mnt/$n; done; sync -f mnt
-        block=$(debugfs -R 'bmap 0 0' memory/image)
+        "for n in $(seq 0 {CALLS}); do head -c 12K /dev/urandom >mnt/$n; done; sync -f mnt
+        block=$(debugfs -R 'bmap 0 1' memory/image)
         fallocate --punch-hole -o $((block * 4096)) -l 4096 memory/image
         ! cat /dev/zero >memory/filler"
     ));
@@ -79,7 +80,7 @@ fn a_write_back_error_fails_the_commit_of_its_file_and_no_other_call() {
     // The common flush of these writes is the first to meet the error.
     let written = server.at_once(move |fs, n| async move {
         let stability = [Stability::Unstable, Stability::File][n.min(1)];
-        write(&fs, ids[n], stability).await
+        write(&fs, ids[n], 4096, stability).await
     });
     assert_eq!(written, [Ok(()); CALLS]);
     let committed = server.at_once(move |fs, n| async move {
@@ -112,9 +113,13 @@ impl Server {
     }
 }
 
-async fn write(fs: &LocalFs, id: FileId, stability: Stability) -> Result<()> {
+async fn write(fs: &LocalFs, id: FileId, offset: u64, stability: Stability) -> Result<()> {
     let (file, _) = fs.resolve(&ROOT, &id).await?;
-    assert_eq!(fs.write(&ROOT, &file, 0, "new".into(), stability).await?, 3);
+    assert_eq!(
+        fs.write(&ROOT, &file, offset, "new".into(), stability)
+            .await?,
+        3
+    );
     Ok(())
 }
 
