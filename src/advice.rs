@@ -60,6 +60,9 @@ fn advice(cause: &Cause) -> Option<String> {
             "check the owner and mode on the server, which usually squashes root to nobody".into()
         }
         Cause::Denied(_) => "check the owner and mode on the server, or --uid and --gid".into(),
+        Cause::CreationRefused(_) => "call as the server's user (--uid), or have it take every \
+             caller for its own user (flitfs serve --all-squash)"
+            .into(),
         Cause::NotRecursive => "use -r to copy it".into(),
         Cause::WriteProtected => "use -f to replace it".into(),
         _ => return None,

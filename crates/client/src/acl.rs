@@ -5,9 +5,12 @@
 //! the form of NFSv4's (RFC 8881 §6.2.1). A client does not know who is in which group, so the
 //! question is always what *all* of some set of users are sure to be allowed.
 
+mod stored;
+
 use std::collections::HashSet;
 
 use flitfs_nfs::v4::{Ace, Owner};
+pub use stored::StoredAcl;
 
 use crate::Metadata;
 use crate::metadata::UNKNOWN_ID;
@@ -155,6 +158,14 @@ impl Acl {
             named,
             group_rights: group | hidden,
         }
+    }
+
+    /// At least the grants that a new subdirectory inherits, if this is the ACL of its parent.
+    pub fn inherited_by_directory(&self) -> Grants {
+        let mut grants = self.inherited();
+        grants.group_rights = ALL;
+        grants.named.iter_mut().for_each(|it| it.rights = ALL);
+        grants
     }
 
     /// The bits for the group and for others that a new file in this directory can get, if it

@@ -31,7 +31,9 @@ impl Cause {
             Self::NoLocks => Errno::NOLCK,
             Self::DanglingSymlink => Errno::NOENT,
             Self::TooDeep => Errno::NAMETOOLONG,
-            Self::NoName | Self::OntoItself | Self::IntoItself => Errno::INVAL,
+            Self::NoName | Self::OntoItself | Self::IntoItself | Self::SourceInDestination => {
+                Errno::INVAL
+            }
             Self::NotRegular(file_type) if *file_type != crate::FileType::Directory => Errno::INVAL,
             Self::Special(_) => Errno::OPNOTSUPP,
             _ => of_kind(self.kind()),

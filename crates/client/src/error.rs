@@ -43,6 +43,11 @@ impl Error {
         &self.cause
     }
 
+    /// What went wrong, without where.
+    pub fn into_cause(self) -> Cause {
+        *self.cause
+    }
+
     /// The nearest of the standard library's kinds.
     pub fn kind(&self) -> ErrorKind {
         self.cause.kind()
@@ -135,6 +140,12 @@ pub enum Cause {
     /// The server denies the operation to this user ID.
     #[error("permission denied to uid {0}")]
     Denied(u32),
+    /// The server makes no file for this user ID, although the directory's permissions allow it.
+    #[error(
+        "permission denied to uid {0} by the server's setup, not by the directory's mode; a server \
+         that does not run as root cannot create another user's files"
+    )]
+    CreationRefused(u32),
     /// The server reserves the operation to the file's owner or to root, or allows it to nobody.
     #[error("operation not permitted to uid {0}; check who owns the file on the server")]
     NotPermitted(u32),
@@ -190,6 +201,15 @@ pub enum Cause {
     /// The destination lies within the source.
     #[error("cannot put a directory into itself")]
     IntoItself,
+    /// A sync that deletes was given a source that lies within its destination.
+    #[error("lies inside the destination, and would be deleted from there; nothing was deleted")]
+    SourceInDestination,
+    /// Two sources of one copy would get the same name.
+    #[error("has the same name as an earlier source, and was not copied")]
+    SameName,
+    /// A copy lacks something of its source that it was to keep, for this reason.
+    #[error("{0} could not be kept: {1}")]
+    NotKept(String, Box<Self>),
     /// The file that a copy would replace may not be written.
     #[error("is write-protected, and was not replaced")]
     WriteProtected,
@@ -236,8 +256,9 @@ impl Cause {
             | Self::NeedsKerberos
             | Self::WriteProtected
             | Self::Denied(_)
+            | Self::CreationRefused(_)
             | Self::NotPermitted(_) => ErrorKind::PermissionDenied,
-            Self::NameCollision => ErrorKind::AlreadyExists,
+            Self::NameCollision | Self::SameName => ErrorKind::AlreadyExists,
             Self::ReadOnly => ErrorKind::ReadOnlyFilesystem,
             Self::NotRecursive | Self::NotRegular(FileType::Directory) => ErrorKind::IsADirectory,
             Self::Protocol(_) | Self::BadName(_) => ErrorKind::InvalidData,

@@ -78,20 +78,9 @@ impl TryFrom<&fs::Metadata> for Metadata {
     type Error = io::Error;
 
     fn try_from(stat: &fs::Metadata) -> io::Result<Self> {
-        use rustix::fs::{FileType as Local, major, minor};
-        let changed = Duration::new(stat.ctime().max(0) as u64, stat.ctime_nsec() as u32);
-        let changed = SystemTime::UNIX_EPOCH + changed;
+        let changed = local_time(stat.ctime().max(0), stat.ctime_nsec() as u32)?;
         Ok(Self {
-            file_type: match Local::from_raw_mode(stat.mode()) {
-                Local::RegularFile => FileType::Regular,
-                Local::Directory => FileType::Directory,
-                Local::Symlink => FileType::Symlink,
-                Local::BlockDevice => FileType::BlockDevice,
-                Local::CharacterDevice => FileType::CharacterDevice,
-                Local::Socket => FileType::Socket,
-                Local::Fifo => FileType::Fifo,
-                Local::Unknown => return Err(io::ErrorKind::Unsupported.into()),
-            },
+            file_type: local_type(stat.mode())?,
             mode: stat.mode() & MODE_BITS,
             links: stat.nlink(),
             uid: stat.uid(),
@@ -104,12 +93,69 @@ impl TryFrom<&fs::Metadata> for Metadata {
             modified: stat.modified()?,
             changed,
             change: change_from_ctime(changed),
-            rdev: Device {
-                major: major(stat.rdev()),
-                minor: minor(stat.rdev()),
-            },
+            rdev: local_device(stat.rdev()),
         })
     }
+}
+
+/// The same from `fstatat`, which the standard library lacks.
+impl TryFrom<&rustix::fs::Stat> for Metadata {
+    type Error = io::Error;
+
+    #[allow(
+        clippy::unnecessary_cast,
+        reason = "the types depend on the architecture"
+    )]
+    fn try_from(stat: &rustix::fs::Stat) -> io::Result<Self> {
+        let changed = local_time(stat.st_ctime.max(0) as i64, stat.st_ctime_nsec as u32)?;
+        Ok(Self {
+            file_type: local_type(stat.st_mode)?,
+            mode: stat.st_mode & MODE_BITS,
+            links: stat.st_nlink as u64,
+            uid: stat.st_uid,
+            gid: stat.st_gid,
+            size: stat.st_size as u64,
+            used: (stat.st_blocks as u64).saturating_mul(STAT_BLOCK_BYTES),
+            device: stat.st_dev as u64,
+            inode: stat.st_ino as u64,
+            accessed: local_time(stat.st_atime as i64, stat.st_atime_nsec as u32)?,
+            modified: local_time(stat.st_mtime as i64, stat.st_mtime_nsec as u32)?,
+            changed,
+            change: change_from_ctime(changed),
+            rdev: local_device(stat.st_rdev as u64),
+        })
+    }
+}
+
+fn local_type(mode: u32) -> io::Result<FileType> {
+    use rustix::fs::FileType as Local;
+    Ok(match Local::from_raw_mode(mode) {
+        Local::RegularFile => FileType::Regular,
+        Local::Directory => FileType::Directory,
+        Local::Symlink => FileType::Symlink,
+        Local::BlockDevice => FileType::BlockDevice,
+        Local::CharacterDevice => FileType::CharacterDevice,
+        Local::Socket => FileType::Socket,
+        Local::Fifo => FileType::Fifo,
+        Local::Unknown => return Err(io::ErrorKind::Unsupported.into()),
+    })
+}
+
+fn local_device(rdev: u64) -> Device {
+    Device {
+        major: rustix::fs::major(rdev),
+        minor: rustix::fs::minor(rdev),
+    }
+}
+
+fn local_time(seconds: i64, nanoseconds: u32) -> io::Result<SystemTime> {
+    let whole = Duration::from_secs(seconds.unsigned_abs());
+    let time = match seconds {
+        0.. => SystemTime::UNIX_EPOCH.checked_add(whole),
+        _ => SystemTime::UNIX_EPOCH.checked_sub(whole),
+    };
+    let time = time.and_then(|time| time.checked_add(Duration::from_nanos(nanoseconds.into())));
+    time.ok_or(io::ErrorKind::InvalidData.into())
 }
 
 /// The stand-in for the change attribute where there is none.

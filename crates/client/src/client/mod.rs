@@ -132,6 +132,17 @@ impl Client {
         connections.map(|(rpc, _)| rpc.credits()).sum()
     }
 
+    /// Whether the server has stayed silent or could not be reached, and has not replied since.
+    pub fn is_server_away(&self) -> bool {
+        let mut connections = self.mount().connection().all();
+        connections.all(|(rpc, _)| rpc.is_server_away())
+    }
+
+    /// How many times the client has connected. It grows by one with each reconnect.
+    pub fn connects(&self) -> u64 {
+        *self.mount().connection().rpc.connections().borrow()
+    }
+
     /// The version of NFS in use: `3`, `4.1` or `4.2`.
     pub fn nfs_version(&self) -> &'static str {
         self.mount().version().name()

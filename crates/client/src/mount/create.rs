@@ -8,7 +8,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 use super::file::OpenFile;
-use super::{Mount, Protocol};
+use super::{AccessMask, Mount, Protocol};
 use crate::model::{
     ChangeOutcome, Handle, NameInDir, Naming, NewObject, Node, SetAttributes, SpecialFile,
     WriteResult,
@@ -206,6 +206,14 @@ impl Mount {
         }
     }
 
+    /// Whether the permissions of `dir` let this user make files in it.
+    async fn may_add_to(&self, dir: Handle) -> bool {
+        let needed = AccessMask::EXTEND | AccessMask::LOOKUP;
+        // Boxed, since the call is rare and would enlarge the future of every creation.
+        let granted = Box::pin(self.access(dir, needed)).await;
+        granted.is_ok_and(|granted| granted == needed)
+    }
+
     /// The file that a call has made, which is looked up if the reply does not describe it.
     async fn new_node(
         &self,
@@ -213,7 +221,12 @@ impl Mount {
         name: NameInDir<'_>,
         naming: Naming,
     ) -> Result<(Node, Option<WriteResult>), Cause> {
-        let NewObject { node, written } = outcome.into_created(naming)?;
+        let NewObject { node, written } = match outcome.into_created(naming) {
+            Err(Cause::Denied(uid)) if self.may_add_to(name.dir).await => {
+                return Err(Cause::CreationRefused(uid));
+            }
+            created => created?,
+        };
         match node {
             Some(node) => Ok((node, written)),
             None => Ok((self.lookup_chain(name, &[]).await?[0], written)),

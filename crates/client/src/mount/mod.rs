@@ -75,7 +75,7 @@ pub use locks::LockOwner;
 pub use open::{Delegation, Opened};
 pub use resolve::Follow;
 
-use crate::acl::Acl;
+use crate::acl::{Acl, StoredAcl};
 use crate::connection::Connection;
 pub use crate::cookie::Cookie;
 pub use crate::credential::Credential;
@@ -226,6 +226,20 @@ impl Mount {
     /// [`Acl::unreadable`].
     pub async fn acl(&self, file: &Node) -> Result<Acl, Cause> {
         self.acl_of(file.handle, file.metadata.is_dir()).await
+    }
+
+    /// A file's ACL in full. It is empty if the server shows no ACLs.
+    pub async fn stored_acl(&self, file: &Node) -> Result<StoredAcl, Cause> {
+        match either!(self, mount => mount.stored_acl(file).await) {
+            Err(cause) if cause.kind() == ErrorKind::Unsupported => Ok(StoredAcl::default()),
+            acl => acl,
+        }
+    }
+
+    /// Replaces a file's ACL, and with it the permission bits of its mode. If `acl` has no entries
+    /// for access, those bits are taken from `file`.
+    pub async fn set_acl(&self, file: &Node, acl: &StoredAcl) -> Result<(), Cause> {
+        either!(self, mount => mount.set_acl(file, acl).await)
     }
 
     async fn acl_of(&self, file: Handle, is_dir: bool) -> Result<Acl, Cause> {

@@ -1,12 +1,12 @@
-//! Reading a file's ACL.
+//! Reading and setting a file's ACL.
 
 use bytes::Bytes;
 use flitfs_nfs::v4::{self, Bitmap, Stateid};
 
 use super::compound::Compound;
 use super::{Mount, attributes};
-use crate::acl::Acl;
-use crate::model::Handle;
+use crate::acl::{Acl, StoredAcl};
+use crate::model::{Handle, Node};
 use crate::{Cause, Metadata};
 
 impl Mount {
@@ -14,6 +14,27 @@ impl Mount {
         let call = Compound::at(file).then_getattr(Bitmap::ACL);
         let answer = self.call(call.expecting(ACL_BYTES_MAX)).await?;
         Ok(attributes::acl(&answer.results()?.take::<v4::GetAttr>()?))
+    }
+
+    pub(crate) async fn stored_acl(&self, file: &Node) -> Result<StoredAcl, Cause> {
+        let call = Compound::at(file.handle).then_getattr(Bitmap::ACL);
+        let answer = self.call(call.expecting(ACL_BYTES_MAX)).await?;
+        let aces = answer.results()?.take::<v4::GetAttr>()?.acl;
+        Ok(StoredAcl::from_nfs4(
+            &aces.unwrap_or_default(),
+            &file.metadata,
+        ))
+    }
+
+    pub(crate) async fn set_acl(&self, file: &Node, acl: &StoredAcl) -> Result<(), Cause> {
+        let call = Compound::at(file.handle).then(&v4::SetAttr {
+            stateid: Stateid::ANONYMOUS,
+            attributes: v4::Attributes {
+                acl: Some(acl.to_nfs4(&file.metadata)),
+                ..v4::Attributes::default()
+            },
+        });
+        self.call(call).await?.check()
     }
 
     /// Reads a file that is shorter than `len`, its attributes and its ACL, all in one call.
