@@ -20,7 +20,7 @@ impl Command for Args {
     }
 }
 
-async fn cat(client: &Client, url: &Url) -> anyhow::Result<()> {
+pub(crate) async fn cat(client: &Client, url: &Url) -> anyhow::Result<()> {
     let mut chunks = client.open(url.path()).await?.chunks().await?;
     while let Some(chunk) = chunks.next().await {
         output::write(chunk?).await?;

@@ -1,4 +1,4 @@
-//! The resource limits of the process.
+//! The resource limits and the umask of the process.
 
 use std::io;
 
@@ -10,6 +10,13 @@ use crate::signals;
 pub(crate) fn prepare() -> io::Result<()> {
     raise_descriptor_limit();
     signals::survive_file_size_limit()
+}
+
+/// The umask. The only way to read it is to set it, so no other thread may be making files.
+pub(crate) fn umask() -> u32 {
+    let mask = rustix::process::umask(rustix::fs::Mode::empty());
+    rustix::process::umask(mask);
+    mask.bits()
 }
 
 /// Each connection, cached file and level of a tree takes a descriptor, and the usual soft limit

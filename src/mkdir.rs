@@ -1,11 +1,10 @@
 //! `flitfs mkdir`.
 
 use flitfs_client::{Client, Mode, Url};
-use rustix::process::umask;
 
 use crate::operands::Operands;
-use crate::parse;
 use crate::session::{Command, Session};
+use crate::{limits, parse};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -19,10 +18,7 @@ pub(crate) struct Args {
 
 impl Command for Args {
     async fn run(self, session: &Session) -> anyhow::Result<()> {
-        // The only way to read the mask is to set it.
-        let mask = umask(rustix::fs::Mode::empty());
-        umask(mask);
-        let mode = Mode::new(0o777, mask.bits());
+        let mode = Mode::new(0o777, limits::umask());
         let make = async |client: &Client, url: &Url| {
             if self.parents {
                 client.create_dir_all(url.path(), mode).await?

@@ -51,6 +51,10 @@ impl<'a> Operands<'a> {
         Ok(client)
     }
 
+    pub(crate) fn clients(&self) -> Vec<Client> {
+        self.clients.iter().map(|(_, it)| it.clone()).collect()
+    }
+
     /// Reports the failure of one file, and returns `None` for it. Any other failure ends the
     /// command, as when the output is closed, or when each further file would wait for a silent
     /// server again.

@@ -18,6 +18,11 @@ use tempfile::TempDir;
 
 pub(crate) const TRANSPORTS: [&str; 4] = ["tcp", "roce", "iwarp", "opa"];
 
+/// An upload and a download. Each has the prefixes of its source and destination on the command
+/// line, and then their prefixes in the working directory.
+pub(crate) const DIRECTIONS: [[&str; 4]; 2] =
+    [["", "@/", "", "export/"], ["@/", "", "export/", ""]];
+
 thread_local! {
     /// The `--nfs-version` of this test's commands.
     pub(crate) static NAMED_VERSION: Cell<Option<&'static str>> = const { Cell::new(None) };
@@ -136,6 +141,21 @@ impl Fixture {
         assert_eq!((output.status.code(), &*output.stdout), (Some(1), &b""[..]));
     }
 
+    /// The standard error of a command that must succeed.
+    #[track_caller]
+    pub(crate) fn warnings(&self, line: &str) -> String {
+        let output = self.command(line).output().unwrap();
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{line}: {stderr}");
+        stderr
+    }
+
+    /// The paths of all that a directory holds, in order and with spaces between them.
+    pub(crate) fn names(&self, dir: &str) -> String {
+        let paths = self.snapshot(dir).into_keys().skip(1);
+        Vec::from_iter(paths.map(|path| path.display().to_string())).join(" ")
+    }
+
     /// Makes a tree that has every kind of name, size, mode and link that a copy must keep.
     pub(crate) fn put_tree(&self, name: &str) {
         let top = self.path(name);
@@ -192,6 +212,32 @@ impl Fixture {
 
     pub(crate) fn count(&self, dir: &str) -> usize {
         fs::read_dir(self.path(dir)).unwrap().count()
+    }
+}
+
+/// A mount, until this is dropped.
+pub(crate) struct Mounted(PathBuf);
+
+impl Mounted {
+    pub(crate) fn bind(source: &Path, path: PathBuf) -> Self {
+        succeed(Command::new("mount").arg("--bind").args([source, &path]));
+        Self(path)
+    }
+
+    /// Mounts a tmpfs.
+    pub(crate) fn at(path: PathBuf) -> Self {
+        succeed(
+            Command::new("mount")
+                .args(["-t", "tmpfs", "-o", "mode=755", "inner"])
+                .arg(&path),
+        );
+        Self(path)
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
     }
 }
 

@@ -13,16 +13,20 @@ macro_rules! again_with_version {
     };
 }
 
+mod against_rsync;
+mod archive;
 mod call_counts;
 mod capture;
 mod coreutils;
 mod cp;
+mod delete;
 mod file_size_limit;
 mod fixture;
 mod help;
 mod nested_exports;
 mod odd_destinations;
 mod opa;
+mod operands;
 mod permissions;
 mod probe;
 mod rdma;
@@ -120,7 +124,7 @@ fn a_terminal_gets_escaped_names_and_a_progress_bar() {
         String::from_utf8(text).unwrap()
     };
     assert_eq!(shown("ls @/"), "\\x1b]0;x\\x07\r\n");
-    assert!(shown("cp -r @/ a").contains(" of 4 B"));
+    assert!(shown("cp -r @/ a").contains("copied 1 file, 4 B, in "));
     assert_eq!(shown("cp -rq @/ b"), "");
 }
 

@@ -3,12 +3,11 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use flitfs_server::Exports;
 use flitfs_server::fs::SharedState;
 
-use crate::fixture::{Fixture, succeed};
+use crate::fixture::{Fixture, Mounted};
 
 const VERSIONS: [&str; 3] = [" --nfs-version 3", " --nfs-version 4.2", ""];
 const ADMITTED: &str = "127.0.0.1(rw,insecure,no_root_squash)";
@@ -47,26 +46,6 @@ fn serve_all(
         builder.start_exports(&exports, state).unwrap()
     });
     (fixture, url)
-}
-
-/// A tmpfs, until this is dropped.
-struct Mounted(PathBuf);
-
-impl Mounted {
-    fn at(path: PathBuf) -> Self {
-        succeed(
-            Command::new("mount")
-                .args(["-t", "tmpfs", "-o", "mode=755", "inner"])
-                .arg(&path),
-        );
-        Self(path)
-    }
-}
-
-impl Drop for Mounted {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg("--lazy").arg(&self.0).status();
-    }
 }
 
 #[test]
@@ -167,6 +146,34 @@ fn a_symlink_that_is_followed_leads_into_a_nested_export() {
     fixture.put("up/inner/new", "up");
     fixture.ok(&format!("sync up {url}/links/above --nfs-version 3"));
     assert_eq!(fixture.get("export/tree/inner/new"), "up");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_copy_of_what_lies_below_a_skipped_mount_or_export_is_not_deleted() {
+    // The disk is an export that refuses us, holds an export, or is not exported at all.
+    for (exports, client) in [
+        (&["tree/disk".into()][..], "192.0.2.1(rw,insecure)"),
+        (&["tree/disk/share".into()], ADMITTED),
+        (&[], ADMITTED),
+    ] {
+        let mut mounted = None;
+        let (fixture, url) = serve_all(exports, client, |outer| {
+            fs::create_dir_all(outer.join("tree/disk")).unwrap();
+            mounted = Some(Mounted::at(outer.join("tree/disk")));
+        });
+        let _mounted = mounted;
+        fixture.put("export/tree/disk/data", "data");
+        for version in VERSIONS {
+            fixture.put("copy/disk/data", "data");
+            fixture.put("copy/gone", "gone");
+            let mut sync = fixture.command(&format!("sync --delete {url}/tree copy{version}"));
+            let stderr = String::from_utf8(sync.output().unwrap().stderr).unwrap();
+            assert!(stderr.contains("/disk"), "{exports:?}{version}: {stderr}");
+            assert_eq!(fixture.get("copy/disk/data"), "data");
+            assert!(!fixture.path("copy/gone").exists());
+        }
+    }
 }
 
 #[test]

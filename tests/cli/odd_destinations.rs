@@ -1,14 +1,14 @@
-//! Copies to file systems that ignore case, or have no use for modes.
+//! Copies to file systems that ignore case, round times, or have no use for modes.
 
 use std::fs::{self, File};
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use flitfs_server::Squash;
 use flitfs_server::fs::{
     Attributes, Bytes, Context, Cookie, Entry, Error, FileId, FileSystem, Listing, LocalFs,
-    LocalNode, Name, NewFile, Result, SetAttributes, Stability,
+    LocalNode, Name, NewFile, Result, SetAttributes, SetTime, Stability,
 };
 use flitfs_test_support::pattern;
 
@@ -150,7 +150,7 @@ fn a_server_that_refuses_chmod_takes_uploads_with_one_warning() {
     let inode = || fixture.ok("stat @/dest/long");
     let mut before = None;
     for line in ["cp -r source/. @/dest", "sync source @/dest"] {
-        let stderr = warnings(&fixture, line);
+        let stderr = fixture.warnings(line);
         assert!(
             stderr.lines().count() == 1 && stderr.contains("instead of"),
             "{stderr}"
@@ -181,7 +181,7 @@ fn each_file_that_is_left_more_readable_than_its_source_is_named() {
         fixture.set_mode(&format!("source/{name}"), mode);
     }
     fixture.set_mode("source", 0o700);
-    let stderr = warnings(&fixture, "cp -r source @/dest");
+    let stderr = fixture.warnings("cp -r source @/dest");
     for problem in [
         "/dest: the destination gives it mode 777 instead of 700, so more users",
         "/key: the destination gives it mode 777 instead of 600, so more users",
@@ -193,13 +193,38 @@ fn each_file_that_is_left_more_readable_than_its_source_is_named() {
     assert_eq!(fixture.count("export/dest"), 4);
 }
 
-/// The standard error of a command that must succeed.
-#[track_caller]
-fn warnings(fixture: &Fixture, line: &str) -> String {
-    let output = fixture.command(line).output().unwrap();
-    let stderr = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{line}: {stderr}");
-    stderr
+#[test]
+fn a_name_that_the_destination_folds_onto_a_sources_name_is_not_deleted() {
+    let fixture = serve(Quirk::FoldsNames);
+    for name in ["readme", "dir/f", "dot.", "skipped"] {
+        fixture.put(format!("source/{name}"), "new");
+    }
+    for name in ["README", "DIR/only-here", "dot", "SKIPPED", "gone"] {
+        fixture.put(format!("export/dest/{name}"), "old");
+    }
+    let line = "sync --delete --exclude skipped source @/dest";
+    fixture.fails(line, "for another file's name");
+    assert_eq!(
+        fixture.names("export/dest"),
+        "DIR DIR/only-here README SKIPPED dot"
+    );
+}
+
+#[test]
+fn only_a_destination_that_rounds_times_has_them_compared_roughly() {
+    let time = |millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis);
+    for (quirk, changes) in [(Quirk::RoundsTimes, ""), (Quirk::FoldsNames, "update f\n")] {
+        let fixture = serve(quirk);
+        fixture.put("f", "data");
+        let file = File::open(fixture.path("f")).unwrap();
+        file.set_modified(time(1_000_000)).unwrap();
+        fixture.ok("sync f @/f");
+        file.set_modified(time(1_001_500)).unwrap();
+        assert_eq!(fixture.ok("sync -i f @/f"), changes);
+        file.set_modified(time(1_002_000)).unwrap();
+        assert_eq!(fixture.ok("sync -i f @/f"), "update f\n");
+        assert_eq!(fixture.names("export"), "f");
+    }
 }
 
 fn serve(quirk: Quirk) -> Fixture {
@@ -219,6 +244,8 @@ enum Quirk {
     RefusesChmod,
     /// Like ntfs-3g by default: every mode is 0777, and chmod succeeds.
     IgnoresModes,
+    /// Like FAT: the modification time is an even second.
+    RoundsTimes,
 }
 
 struct QuirkyFs {
@@ -302,6 +329,11 @@ impl FileSystem for QuirkyFs {
         match self.quirk {
             Quirk::RefusesChmod if set.mode.is_some() => return Err(Error::NotPermitted),
             Quirk::IgnoresModes => set.mode = None,
+            Quirk::RoundsTimes => {
+                if let Some(SetTime::To(time)) = &mut set.mtime {
+                    (time.seconds, time.nanoseconds) = (time.seconds & !1, 0);
+                }
+            }
             _ => {}
         }
         self.files.set_attributes(cx, node, &set).await

@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::SystemTime;
 
 use flitfs_server::Squash;
 use flitfs_test_support::{pattern, set_acl, stored_acl};
 
-use crate::fixture::{Fixture, TRANSPORTS, succeed};
+use crate::fixture::{DIRECTIONS, Fixture, TRANSPORTS, succeed};
 
 again_with_version!(v3, "3": an_existing_file_keeps_its_mode_as_with_cp,
     a_write_protected_file_is_replaced_only_by_force_or_by_sync,
@@ -17,9 +18,6 @@ again_with_version!(v3, "3": an_existing_file_keeps_its_mode_as_with_cp,
     a_default_acl_lets_in_nobody_whom_the_source_shuts_out,
     an_acl_of_any_length_is_read_over_every_transport);
 
-/// An upload and a download. Each has the prefixes of its source and destination on the command
-/// line, and then their prefixes in the working directory.
-const DIRECTIONS: [[&str; 4]; 2] = [["", "@/", "", "export/"], ["@/", "", "export/", ""]];
 const BOB: u32 = 4001;
 const STAFF: u32 = 5001;
 
@@ -277,6 +275,31 @@ fn a_new_directory_keeps_the_set_group_id_bit_that_it_inherits_as_with_cp() {
         ));
         let modes = ["copy", "by-cp"].map(|top| fixture.mode(&format!("{shared}/{top}/dir")));
         assert_eq!(modes, [0o2750; 2]);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_outside_the_group_keeps_an_inherited_set_group_id_bit_too() {
+    let fixture = Fixture::with("tcp", |builder| {
+        builder.allow(std::net::IpAddr::from([127, 0, 0, 1]))
+    });
+    fixture.set_mode("", 0o755);
+    // Bob may not be able to reach the build directory.
+    fs::copy(flitfs_test_support::flitfs_path!(), fixture.path("flitfs")).unwrap();
+    for [from, to, here, there] in DIRECTIONS {
+        fixture.put(format!("{here}source/dir/file"), "data");
+        let shared = format!("{there}shared");
+        fs::create_dir(fixture.path(&shared)).unwrap();
+        chown(fixture.path(&shared), None, Some(STAFF)).unwrap();
+        fixture.set_mode(&shared, 0o2777);
+        let mut as_bob = Command::new(fixture.path("flitfs"));
+        as_bob.uid(BOB).gid(BOB);
+        let line = format!("cp -r {from}source {to}shared/copy");
+        succeed(&mut fixture.command_from(as_bob, &line));
+        for dir in ["copy", "copy/dir"] {
+            assert_eq!(fixture.mode(&format!("{shared}/{dir}")), 0o2755, "{line}");
+        }
     }
 }
 

@@ -60,7 +60,9 @@ mod v3;
 mod v4;
 
 pub use client::{Chunks, Client, CloseGuard, DirEntry, File, NestedExports, ReadDir};
-pub use copy::{Location, Permissions, Progress, Transfer};
+pub use copy::{
+    Change, ChangeKind, Excludes, Location, PatternError, Permissions, Progress, Transfer,
+};
 pub use error::{Cause, Error, Result};
 pub use escape::escape;
 pub use flitfs_capture::{Capture, CaptureError};

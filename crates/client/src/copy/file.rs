@@ -21,10 +21,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 
+use super::archive::{self, Present};
 use super::directory::DestDir;
+use super::extents::Extents;
 use super::job::{Job, Stopped};
 use super::partial::{self, Checkpoint, Leftovers};
 use super::permissions::{self, Permissions};
+use super::recorder::Recorder;
 use super::side::{self, Destination, Inode, Reader, Source, TEMP_FILE_MODE, TempFile};
 use crate::acl::Acl;
 use crate::mount::{SetAttributes, Stability};
@@ -32,7 +35,7 @@ use crate::task::Tasks;
 use crate::{Cause, Error, Metadata, Result};
 
 /// Copies `source` to `name` in a directory, where it may keep the permissions of a `replaced`
-/// file. If the job stops first, that is no failure.
+/// file. Returns false if the job stops first, which is no failure.
 pub(super) async fn copy<S: Source, D: Destination>(
     job: &Arc<Job>,
     source: S,
@@ -40,15 +43,19 @@ pub(super) async fn copy<S: Source, D: Destination>(
     name: &OsStr,
     replaced: Option<Permissions>,
     leftovers: Leftovers<D::Entry>,
-) -> Result<()> {
+) -> Result<bool> {
     let Ok(file_copy) = job.unless_stopped(FileCopy::start(job, source)).await else {
-        return Ok(());
+        return Ok(false);
     };
     let (file_copy, small_file) = file_copy?;
     let dir = &into.dir;
     // These calls are not cancelled when the job stops: the file might still be created, and
     // nothing would remove it.
-    let (temp_file, written, kept) = match leftovers.resume(dir, name, &file_copy.metadata).await? {
+    let mut resumed = None;
+    if !leftovers.is_empty() {
+        resumed = Box::pin(leftovers.resume(dir, name, &file_copy.metadata)).await?;
+    }
+    let (temp_file, written, kept) = match resumed {
         Some((temp_file, kept)) => (temp_file, 0, kept),
         None => {
             let contents = small_file.as_ref().map(|small_file| &small_file.data);
@@ -70,7 +77,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
                 .await
         }
         None => {
-            job.unless_stopped(file_copy.write_segments(kept, &temp_file, name))
+            job.unless_stopped(Box::pin(file_copy.write_segments(kept, &temp_file, name)))
                 .await
         }
     };
@@ -81,7 +88,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
             Err(error) => Some(error),
             Ok(()) => {
                 job.advance(|progress| progress.files += 1);
-                return Ok(());
+                return Ok(true);
             }
         },
     };
@@ -92,7 +99,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
     if has_changed || !file_copy.can_resume.load(Ordering::Relaxed) {
         discard(&temp_file).await;
     }
-    failure.map_or(Ok(()), Err)
+    failure.map_or(Ok(false), Err)
 }
 
 pub(super) async fn discard(temp_file: &impl TempFile) {
@@ -126,6 +133,7 @@ impl<S: Source> FileCopy<S> {
         if metadata.size < job.piece_bytes as u64 && !may_have_holes(&reader, &metadata) {
             let len = metadata.size as usize;
             let permit = job.reserve_bytes(len).await;
+            job.throttle(len).await;
             let (data, after);
             if permissions::is_private(&metadata) {
                 (data, after) = reader.read_piece(0, len + 1, &job.pool).await?;
@@ -168,11 +176,16 @@ impl<S: Source> FileCopy<S> {
         let refusals = &self.job.refusals;
         let inode = temp_file.inode();
         let found = temp_file.initial_metadata();
+        if self.job.rules.archive {
+            return Box::pin(self.publish_archived(temp_file, into, &source)).await;
+        }
         let grants = into.inherited();
         let mode = match &replaced {
             Some(old) => {
-                permissions::derive_from_replaced(refusals, &inode, found, &source, old, grants)
-                    .await?
+                let mode = permissions::derive_from_replaced(
+                    refusals, &inode, found, &source, old, grants,
+                );
+                Box::pin(mode).await?
             }
             None => {
                 permissions::derive_from_source(refusals, &inode, found, &source, grants).await?
@@ -190,7 +203,49 @@ impl<S: Source> FileCopy<S> {
                 published => return published,
             }
         }
-        permissions::apply(refusals, &inode, mode, &self.metadata, ignored).await?;
+        Box::pin(permissions::apply(
+            refusals,
+            &inode,
+            mode,
+            &self.metadata,
+            ignored,
+        ))
+        .await?;
+        temp_file.publish(None).await
+    }
+
+    /// Like [`Self::publish`], with the owner, extended attributes and ACL of the source.
+    async fn publish_archived<D: Destination>(
+        &self,
+        temp_file: &D::TempFile,
+        into: &DestDir<D>,
+        source: &Permissions,
+    ) -> Result<()> {
+        let job = &self.job;
+        let found = temp_file.initial_metadata();
+        let inode = Recorder::new(temp_file.inode(), found, false);
+        // A resumed file dates from a time when its directory may have had another default ACL.
+        let present = if self.can_resume.load(Ordering::Relaxed) {
+            Present::Anything
+        } else if into.inherited_bits().await?.is_some() {
+            Present::InheritedAcl
+        } else {
+            Present::Nothing
+        };
+        let grants = into.inherited();
+        let mode = archive::apply(job, &self.source, source, &inode, present, grants).await?;
+        if permissions::ignored_mode(found).is_none() {
+            // A needless chmod would discard the ACL on some servers.
+            let mode = Some(mode).filter(|&mode| mode != inode.now().mode);
+            match temp_file
+                .publish(Some(side::settings(mode, &self.metadata)))
+                .await
+            {
+                Err(error) if error.cause().is_refusal() => {}
+                published => return published,
+            }
+        }
+        permissions::apply(&job.refusals, &inode, mode, &self.metadata, None).await?;
         temp_file.publish(None).await
     }
 
@@ -227,7 +282,7 @@ impl<S: Source> FileCopy<S> {
             )?;
         }
         let size = self.metadata.size;
-        let segment_bytes = if self.job.is_sync {
+        let segment_bytes = if self.job.rules.is_sync {
             (size / CHECKPOINTS).next_multiple_of(1 << 20)
         } else {
             u64::MAX
@@ -236,13 +291,19 @@ impl<S: Source> FileCopy<S> {
         if may_have_holes(&self.reader, &self.metadata) {
             temp_file.set_len(size).await?;
         }
-        while let Some(data) = self.next_data(done..size).await? {
+        let mut extents = self.extents(done..size);
+        while let Some(data) = extents.first_in(done..size).await? {
             self.skip(done..data.start);
             done = size.min(data.start.saturating_add(segment_bytes));
-            self.send(data.start..done, temp_file, Stability::Unstable)
-                .await?;
+            self.send(
+                &mut extents,
+                data.start..done,
+                temp_file,
+                Stability::Unstable,
+            )
+            .await?;
             self.commit(data.start..done, temp_file).await?;
-            if self.job.is_sync && size > segment_bytes {
+            if self.job.rules.is_sync && size > segment_bytes {
                 self.can_resume.store(true, Ordering::Relaxed);
                 let checkpoint = Some(Checkpoint::new(&self.metadata, done));
                 temp_file
@@ -261,7 +322,8 @@ impl<S: Source> FileCopy<S> {
                 let len = range.end - range.start;
                 tracing::debug!("{error}: sending {len} bytes again");
                 self.job.advance(|progress| progress.bytes -= len);
-                self.send(range, temp_file, Stability::Stable).await?;
+                let mut extents = self.extents(range.clone());
+                Box::pin(self.send(&mut extents, range, temp_file, Stability::Stable)).await?;
                 temp_file.commit().await
             }
             committed => committed,
@@ -270,16 +332,19 @@ impl<S: Source> FileCopy<S> {
 
     async fn send(
         self: &Arc<Self>,
+        extents: &mut Extents<S::Reader>,
         range: Range<u64>,
         temp_file: &impl TempFile,
         stability: Stability,
     ) -> Result<()> {
         let mut pieces = Tasks::new();
         let mut done = range.start;
-        while let Some(mut data) = self.next_data(done..range.end).await? {
+        while let Some(mut data) = extents.first_in(done..range.end).await? {
             self.skip(done..data.start);
             done = data.end;
-            if stability == Stability::Unstable {
+            // A short run is offloaded by its piece's task, so that many are in flight.
+            let is_long = data.end - data.start > self.job.piece_bytes as u64;
+            if is_long && stability == Stability::Unstable {
                 data.start = self.offload(data.clone(), temp_file).await?;
             }
             for piece in split(data, self.job.piece_bytes) {
@@ -294,20 +359,27 @@ impl<S: Source> FileCopy<S> {
 
     async fn start_piece(
         self: &Arc<Self>,
-        piece: Range<u64>,
+        mut piece: Range<u64>,
         temp_file: &impl TempFile,
         stability: Stability,
         pieces: &mut Tasks<Result<()>>,
     ) -> Result<()> {
-        let len = piece.end - piece.start;
-        let permit = self.job.reserve_bytes(len as usize).await;
+        let len = (piece.end - piece.start) as usize;
+        let permit = self.job.reserve_bytes(len).await;
         while pieces.reap(usize::MAX).await.transpose()?.is_some() {}
         let this = self.clone();
         let temp_file = temp_file.clone();
         pieces.spawn(async move {
-            let data = this.read(piece.clone()).await?;
-            temp_file.write(piece.start, data, stability).await?;
-            this.job.advance(|progress| progress.bytes += len);
+            if stability == Stability::Unstable {
+                piece.start = this.offload(piece.clone(), &temp_file).await?;
+            }
+            if !piece.is_empty() {
+                let len = piece.end - piece.start;
+                this.job.throttle(len as usize).await;
+                let data = this.read(piece.clone()).await?;
+                temp_file.write(piece.start, data, stability).await?;
+                this.job.advance(|progress| progress.bytes += len);
+            }
             drop(permit);
             Ok(())
         });
@@ -321,22 +393,16 @@ impl<S: Source> FileCopy<S> {
             && self.offloads.load(Ordering::Relaxed)
         {
             let count = temp_file.copy_from(source, range.clone()).await?;
-            self.offloads.store(count > 0, Ordering::Relaxed);
+            self.offloads.fetch_and(count > 0, Ordering::Relaxed);
             self.job.advance(|progress| progress.bytes += count);
             range.start += count;
         }
         Ok(range.start)
     }
 
-    /// The first run of data in `range`.
-    async fn next_data(&self, range: Range<u64>) -> Result<Option<Range<u64>>> {
-        let data = if !range.is_empty() && may_have_holes(&self.reader, &self.metadata) {
-            self.reader.next_data(range.start).await?
-        } else {
-            Some(range.clone())
-        };
-        let data = data.map(|data| data.start..data.end.min(range.end));
-        Ok(data.filter(|data| data.start < range.end))
+    fn extents(&self, range: Range<u64>) -> Extents<S::Reader> {
+        let may_have_holes = may_have_holes(&self.reader, &self.metadata);
+        Extents::new(&self.reader, range, may_have_holes)
     }
 
     /// Counts a hole as copied.

@@ -1,53 +1,43 @@
 //! What all the tasks of one copy share: its options, limits, progress and stop flag.
 
 use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use flitfs_runtime::Pool;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::permissions::Refusals;
+use super::progress::{Change, ChangeKind, Progress};
+use super::rules::Rules;
+use super::throttle::Throttle;
+use super::times::Rounding;
 use super::{partial, side};
-use crate::{Error, NestedExports, Result};
-
-/// How far a copy has come.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The bytes written so far.
-    pub bytes: u64,
-    /// The bytes to be written of all files met so far. It grows as a tree is walked.
-    pub bytes_found: u64,
-    /// The files and symlinks that are complete.
-    pub files: u64,
-    /// The bytes that a sync found in place, in whole and in partial files. [`Self::bytes`] and
-    /// [`Self::bytes_found`] do not include them.
-    pub bytes_kept: u64,
-    /// The files and symlinks that a sync found in place. [`Self::files`] does not include them.
-    pub files_kept: u64,
-}
+use crate::{Error, Result};
 
 /// The caller's callbacks.
 #[derive(Default)]
 pub(super) struct Observers {
     pub(super) progress: Option<Box<dyn FnMut(Progress) + Send>>,
     pub(super) failure: Option<Box<dyn FnMut(Error) + Send>>,
+    pub(super) changes: Option<mpsc::Sender<Change>>,
 }
 
 pub(super) struct Job {
-    pub(super) follow_symlinks: bool,
-    pub(super) is_sync: bool,
-    pub(super) force: bool,
+    pub(super) rules: Rules,
     /// The most bytes that both sides can move in one call.
     pub(super) piece_bytes: usize,
     pub(super) pool: Pool,
-    pub(super) source_exports: NestedExports,
-    pub(super) dest_exports: NestedExports,
     pub(super) refusals: Refusals,
+    pub(super) rounding: Rounding,
+    throttle: Option<Throttle>,
     bytes: Arc<Semaphore>,
     files: Arc<Semaphore>,
+    removals: Arc<Semaphore>,
     walkers: Arc<Semaphore>,
+    changes: Option<mpsc::Sender<Change>>,
     stop: watch::Sender<bool>,
     reporter: Mutex<Reporter>,
 }
@@ -67,25 +57,28 @@ pub(super) struct Stopped;
 
 impl Job {
     pub(super) fn new(
-        follow_symlinks: bool,
-        is_sync: bool,
-        force: bool,
+        rules: Rules,
         piece_bytes: usize,
         pool: Pool,
-        observers: Observers,
+        mut observers: Observers,
     ) -> Self {
+        let throttle = rules.bytes_per_second_max.map(Throttle::new);
+        let even_bytes = throttle.as_ref().map(Throttle::piece_bytes_max);
+        // Each file in flight may hold two descriptors, and the rest of the process needs some too.
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let files = (descriptors / 8).clamp(64, SHORT_FILES_IN_FLIGHT_MAX) as usize;
         Self {
-            follow_symlinks,
-            is_sync,
-            force,
-            piece_bytes,
+            piece_bytes: piece_bytes.min(even_bytes.unwrap_or(usize::MAX)),
             pool,
-            source_exports: NestedExports::new(follow_symlinks),
-            dest_exports: NestedExports::new(false),
             refusals: Refusals::default(),
+            rounding: Rounding::new(!rules.is_dry_run),
+            rules,
+            throttle,
             bytes: Arc::new(Semaphore::new(BYTES_IN_FLIGHT_MAX)),
-            files: Arc::new(Semaphore::new(FILES_IN_FLIGHT_MAX)),
+            files: Arc::new(Semaphore::new(files)),
+            removals: Arc::new(Semaphore::new(REMOVALS_MAX)),
             walkers: Arc::new(Semaphore::new(WALKERS_MAX)),
+            changes: observers.changes.take(),
             stop: watch::Sender::new(false),
             reporter: Mutex::new(Reporter {
                 observers,
@@ -96,7 +89,7 @@ impl Job {
 
     /// A new name for a file that is to become `name`.
     pub(super) fn temporary_name(&self, name: &OsStr) -> OsString {
-        if self.is_sync {
+        if self.rules.is_sync {
             partial::temporary_name(name, None)
         } else {
             side::temporary_name()
@@ -108,9 +101,22 @@ impl Job {
         acquire(&self.bytes, len.max(PIECE_CHARGE_BYTES_MIN)).await
     }
 
-    /// Waits until one more file may be in flight.
-    pub(super) async fn reserve_file(&self) -> OwnedSemaphorePermit {
-        acquire(&self.files, 1).await
+    /// Waits until `len` more bytes may be moved under the limit on the rate, if there is one.
+    pub(super) async fn throttle(&self, len: usize) {
+        if let Some(throttle) = &self.throttle {
+            Box::pin(throttle.wait(len)).await;
+        }
+    }
+
+    /// Waits until one more file of this size may be in flight.
+    pub(super) async fn reserve_file(&self, size: u64) -> OwnedSemaphorePermit {
+        let is_short = size < self.piece_bytes as u64;
+        acquire(&self.files, if is_short { 1 } else { LONG_FILE_CHARGE }).await
+    }
+
+    /// Takes a permit to remove one more file concurrently, if one is free.
+    pub(super) fn try_reserve_removal(&self) -> Option<OwnedSemaphorePermit> {
+        self.removals.clone().try_acquire_owned().ok()
     }
 
     /// Takes a permit to walk one more directory concurrently with its parent, if one is free.
@@ -120,6 +126,10 @@ impl Job {
 
     pub(super) fn stop(&self) {
         self.stop.send_replace(true);
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        *self.stop.borrow()
     }
 
     /// Does `work`, but drops it as soon as the copy stops.
@@ -141,6 +151,25 @@ impl Job {
         if let Some(observer) = &mut reporter.observers.progress {
             observer(reporter.progress);
         }
+    }
+
+    /// Tells the caller of a change, if it has asked. A caller that is slow holds up the copy.
+    pub(super) async fn itemize(
+        &self,
+        kind: ChangeKind,
+        path: impl FnOnce() -> PathBuf,
+        is_dir: bool,
+    ) {
+        if let Some(changes) = &self.changes {
+            let path = path();
+            _ = changes.send(Change { kind, path, is_dir }).await;
+        }
+    }
+
+    /// Stops the copy with this failure.
+    pub(super) fn fail(&self, error: Error) {
+        self.reporter().fatal.get_or_insert(error);
+        self.stop();
     }
 
     /// Records the result of copying one file. A failure goes to the observer. Without one, or if
@@ -178,8 +207,12 @@ async fn acquire(semaphore: &Arc<Semaphore>, count: usize) -> OwnedSemaphorePerm
 }
 
 const BYTES_IN_FLIGHT_MAX: usize = 16 << 20;
-const FILES_IN_FLIGHT_MAX: usize = 64;
-const WALKERS_MAX: usize = 16;
+/// The more short files wait for the disk together, the fewer flushes they take.
+const SHORT_FILES_IN_FLIGHT_MAX: u64 = 512;
+/// A file that takes several calls counts as this many short ones.
+const LONG_FILE_CHARGE: usize = 8;
+const REMOVALS_MAX: usize = 64;
+const WALKERS_MAX: usize = 32;
 /// A small piece counts as this many bytes, which bounds the number of calls in flight.
 const PIECE_CHARGE_BYTES_MIN: usize = 128 << 10;
-const _: () = assert!(flitfs_rpc::PAYLOAD_BYTES_MAX <= BYTES_IN_FLIGHT_MAX);
+const _: () = assert!(2 * flitfs_rpc::PAYLOAD_BYTES_MAX <= BYTES_IN_FLIGHT_MAX);

@@ -1,160 +1,255 @@
 //! Copying anything but a directory: deciding whether to keep, replace or refuse the file that
 //! already has its name.
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::directory::DestDir;
-use super::file;
+use super::existing::{self, Outcome};
 use super::job::Job;
+use super::links::FirstCopy;
 use super::names::DestName;
 use super::partial::Leftovers;
-use super::permissions::{self, OWNER_BITS, Permissions};
-use super::side::{Destination, Inode, Source};
-use crate::mount::SetAttributes;
+use super::permissions::{OWNER_BITS, Permissions};
+use super::progress::{self, ChangeKind};
+use super::side::{Destination, Reader, Source};
+use super::walk::Walk;
+use super::{archive, delete, file};
 use crate::{Cause, Metadata, Result};
 
-pub(super) async fn copy<D: Destination>(
-    job: &Arc<Job>,
-    source: impl Source,
-    into: &DestDir<D>,
+pub(super) async fn copy<S: Source, D: Destination>(
+    walk: &Arc<Walk<S, D>>,
+    source: S,
+    into: &Arc<DestDir<D>>,
     name: &DestName,
     leftovers: Leftovers<D::Entry>,
 ) -> Result<()> {
-    let source_metadata = *source.metadata();
-    let dir = &into.dir;
-    if !source_metadata.is_file() && !source_metadata.is_symlink() {
-        return Err(source.error(Cause::Special(source_metadata.file_type)));
+    let job = &walk.job;
+    let own = *source.metadata();
+    if !own.is_file() && !own.is_symlink() {
+        return Err(source.error(Cause::Special(own.file_type)));
     }
-    let existing = into.find(name).await?;
-    let name = &name.text;
+    let mut existing = into.find(name).await?;
     // The final rename would also replace a device or pipe, on which some program may rely.
-    if let Some(other) = &existing
-        && !other.metadata().is_file()
-        && !other.metadata().is_symlink()
+    let is_other = |it: &mut D::Entry| !it.metadata().is_file() && !it.metadata().is_symlink();
+    if let Some(other) = existing.take_if(is_other)
+        && !Box::pin(make_way(walk, &source, into, &other)).await?
     {
         return Err(other.error(Cause::NotRegular(other.metadata().file_type)));
     }
-    if job.is_sync
-        && let Some(existing) = &existing
-        && keep_if_current(job, &source, dir, existing).await?
+    if let Some(existing) = &existing
+        && existing::is_newer(job, &own, &into.dir, existing.metadata()).await?
     {
-        job.advance(|progress| {
-            let bytes = if source_metadata.is_file() {
-                source_metadata.size
-            } else {
-                0
-            };
-            progress.bytes_kept = progress.bytes_kept.saturating_add(bytes);
-            progress.files_kept += 1;
-        });
-        return leftovers.remove(dir).await;
+        job.advance(|progress| progress.add_kept(&own));
+        return Ok(());
     }
-    let replaced = existing.filter(|existing| existing.metadata().is_file());
-    if source_metadata.is_file() {
-        let replaced = match replaced {
-            Some(replaced) if !job.is_sync => {
-                Some(permissions_to_keep(job, &source_metadata, dir, &replaced).await?)
-            }
-            _ => None,
-        };
-        return file::copy(job, source, into, name, replaced, leftovers).await;
+    let leaf = Leaf {
+        job,
+        into,
+        name: &name.text,
+        existing,
+    };
+    if job.rules.archive && own.links > 1 {
+        Box::pin(leaf.link_or_copy(walk, source, leftovers)).await
+    } else {
+        leaf.keep_or_copy(source, leftovers).await.map(drop)
     }
-    let target = source.target().await?;
-    if let Some(replaced) = replaced {
-        check_spares_target(source, replaced.metadata()).await?;
-    }
-    let temporary = job.temporary_name(name);
-    dir.symlink(name, temporary, &target, &source_metadata)
-        .await?;
-    job.advance(|progress| progress.files += 1);
-    leftovers.remove(dir).await
 }
 
-/// The permissions that a copy of `source` takes over from the file that it replaces. A rename
-/// would replace a write-protected file too, so that is refused here, as cp(1) does.
-async fn permissions_to_keep<D: Destination>(
+/// In a sync that deletes, removes the file of another type that is where `source` is to go.
+/// Returns whether it is gone.
+async fn make_way<S: Source, D: Destination>(
+    walk: &Arc<Walk<S, D>>,
+    source: &S,
+    into: &Arc<DestDir<D>>,
+    other: &D::Entry,
+) -> Result<bool> {
+    if !walk.job.rules.delete || walk.tops.get().is_none() {
+        return Ok(false);
+    }
+    // Nothing is deleted for the sake of a file that cannot be read.
+    if source.metadata().is_file() {
+        let reader = source.open().await?;
+        reader.read_piece(0, 1, &walk.job.pool).await?;
+    }
+    delete::remove(walk.clone(), into.clone(), other.clone()).await
+}
+
+/// A name in the destination, and the regular file or symlink that has it now.
+struct Leaf<'a, D: Destination> {
+    job: &'a Arc<Job>,
+    into: &'a DestDir<D>,
+    name: &'a OsStr,
+    existing: Option<D::Entry>,
+}
+
+/// What has the name in the end.
+#[derive(Eq, PartialEq)]
+enum Placed {
+    Existing,
+    New,
+    /// The job has stopped.
+    Nothing,
+}
+
+impl<D: Destination> Leaf<'_, D> {
+    async fn keep_or_copy(
+        &self,
+        source: impl Source,
+        leftovers: Leftovers<D::Entry>,
+    ) -> Result<Placed> {
+        let Self {
+            job, into, name, ..
+        } = *self;
+        let own = *source.metadata();
+        if job.rules.is_sync
+            && let Some(existing) = &self.existing
+        {
+            let outcome = Box::pin(existing::keep_if_current(job, &source, &into.dir, existing));
+            let outcome = outcome.await?;
+            if outcome == Outcome::Corrected {
+                into.itemize(job, ChangeKind::Attributes, name, false).await;
+            }
+            if outcome != Outcome::Outdated {
+                job.advance(|progress| progress.add_kept(&own));
+                leftovers.remove(&into.dir).await?;
+                return Ok(Placed::Existing);
+            }
+        }
+        let replaced = self.check_replaceable(&source).await?;
+        if job.is_stopped() {
+            return Ok(Placed::Nothing);
+        } else if job.rules.is_dry_run {
+            job.advance(|progress| progress.add_planned(&own));
+        } else if own.is_symlink() {
+            Box::pin(self.copy_symlink(&source)).await?;
+            leftovers.remove(&into.dir).await?;
+        } else if !file::copy(job, source, into, name, replaced, leftovers).await? {
+            return Ok(Placed::Nothing);
+        }
+        self.itemize().await;
+        Ok(Placed::New)
+    }
+
+    /// Makes the name a hard link to the first copy of `source`, or else makes that first copy.
+    async fn link_or_copy<S: Source>(
+        &self,
+        walk: &Walk<S, D>,
+        source: S,
+        leftovers: Leftovers<D::Entry>,
+    ) -> Result<()> {
+        let job = self.job;
+        let dir = &self.into.dir;
+        let own = *source.metadata();
+        let mut first = walk.links.lock(&own, job.rules.follow_symlinks).await;
+        if let Some(first) = &*first {
+            match self.link(&source, first).await {
+                Ok(()) => return leftovers.remove(dir).await,
+                Err(error) if error.cause().is_lasting() => return Err(error),
+                Err(error) => {
+                    // A file that cannot be copied either is reported for that alone.
+                    self.keep_or_copy(source, leftovers).await?;
+                    let subject = error.subject().to_owned();
+                    return Err(archive::not_kept(subject, "its hard link", error));
+                }
+            }
+        }
+        let in_place = |copy: &D::Entry| FirstCopy::InPlace(copy.metadata().id(), D::link_to(copy));
+        *first = match self.keep_or_copy(source, leftovers).await? {
+            Placed::Existing => self.existing.as_ref().map(in_place),
+            Placed::New if job.rules.is_dry_run => Some(FirstCopy::Planned),
+            Placed::New => Some(in_place(&dir.look_up(self.name).await?)),
+            Placed::Nothing => None,
+        };
+        Ok(())
+    }
+
+    async fn link(&self, source: &impl Source, first: &FirstCopy<D::Link>) -> Result<()> {
+        let job = self.job;
+        let own = source.metadata();
+        let existing = self.existing.as_ref().map(|it| it.metadata().id());
+        if matches!(first, FirstCopy::InPlace(id, _) if existing == Some(*id)) {
+            job.advance(|progress| progress.add_kept(own));
+            return Ok(());
+        }
+        self.check_replaceable(source).await?;
+        if let FirstCopy::InPlace(_, link) = first
+            && !job.rules.is_dry_run
+        {
+            let temporary = job.temporary_name(self.name);
+            self.into.dir.hard_link(link, self.name, temporary).await?;
+        }
+        job.advance(|progress| {
+            progress.bytes_kept = progress
+                .bytes_kept
+                .saturating_add(progress::data_bytes(own));
+            progress.files += 1;
+        });
+        self.itemize().await;
+        Ok(())
+    }
+
+    async fn copy_symlink(&self, source: &impl Source) -> Result<()> {
+        let Self {
+            job, into, name, ..
+        } = *self;
+        let own = source.metadata();
+        let target = source.target().await?;
+        let temporary = job.temporary_name(name);
+        into.dir.symlink(name, temporary, &target, own).await?;
+        if job.rules.archive {
+            let link = into.dir.look_up(name).await?;
+            existing::correct_symlink(job, own, &into.dir, &link).await?;
+        }
+        job.advance(|progress| progress.files += 1);
+        Ok(())
+    }
+
+    /// Fails if `source` must not replace the existing file. Returns the permissions that its copy
+    /// takes over from that file, if any.
+    async fn check_replaceable(&self, source: &impl Source) -> Result<Option<Permissions>> {
+        let rules = &self.job.rules;
+        let Some(replaced) = self.existing.as_ref().filter(|it| it.metadata().is_file()) else {
+            return Ok(None);
+        };
+        if source.metadata().is_symlink() {
+            Box::pin(check_spares_target(source.clone(), replaced.metadata())).await?;
+        } else if !rules.is_sync {
+            let mode = source.metadata().mode;
+            let kept = permissions_to_keep(self.job, mode, &self.into.dir, replaced);
+            return Ok(Some(Box::pin(kept).await?).filter(|_| !rules.archive));
+        }
+        Ok(None)
+    }
+
+    async fn itemize(&self) {
+        let kind = match self.existing {
+            Some(_) => ChangeKind::Update,
+            None => ChangeKind::Create,
+        };
+        self.into.itemize(self.job, kind, self.name, false).await;
+    }
+}
+
+/// The permissions that a copy of a file with this `mode` takes over from the file that it
+/// replaces. A rename would replace a write-protected file too, so that is refused here, as cp(1)
+/// does.
+pub(super) async fn permissions_to_keep<D: Destination>(
     job: &Job,
-    source: &Metadata,
+    mode: u32,
     dir: &D,
     replaced: &D::Entry,
 ) -> Result<Permissions> {
     let (permissions, may_write) = tokio::join!(Permissions::of(replaced), dir.may_write(replaced));
     let mut permissions = permissions?;
     if !may_write? {
-        if !job.force {
+        if !job.rules.force {
             return Err(replaced.error(Cause::WriteProtected));
         }
-        let mode = &mut permissions.metadata.mode;
-        *mode = *mode & !OWNER_BITS | source.mode & OWNER_BITS;
+        let kept = &mut permissions.metadata.mode;
+        *kept = *kept & !OWNER_BITS | mode & OWNER_BITS;
     }
     Ok(permissions)
-}
-
-/// Whether `existing` is already an up-to-date copy of `source`. If so, its mode is corrected.
-async fn keep_if_current<D: Destination>(
-    job: &Job,
-    source: &impl Source,
-    dir: &D,
-    existing: &D::Entry,
-) -> Result<bool> {
-    let ours = source.metadata();
-    let theirs = existing.metadata();
-    let facts = |file: &Metadata| (file.file_type, file.size, file.modified);
-    if facts(ours) != facts(theirs) {
-        return Ok(false);
-    }
-    if ours.is_symlink() {
-        return Ok(source.target().await?.as_os_str() == existing.target().await?.as_os_str());
-    }
-    // The existing file is the source itself, reached by another route.
-    if (ours.inode, ours.changed) == (theirs.inode, theirs.changed) {
-        return Ok(true);
-    }
-    let is_right = |source: &Permissions| {
-        theirs.mode == ours.mode && theirs.mode == source.mode_in_group(theirs.gid)
-    };
-    // If the listing showed a plain ACL and the mode is right, save the call that reads the ACL. A
-    // listing is trusted only to leave a mode as it is, never to widen it.
-    if source.has_plain_acl() && is_right(&Permissions::by_mode(*ours)) {
-        return Ok(true);
-    }
-    let source = Permissions::of(source).await?;
-    if is_right(&source) {
-        return Ok(true);
-    }
-    match correct_mode(job, &source, dir, existing).await {
-        Err(error) if !error.cause().is_lasting() => Ok(false),
-        corrected => corrected,
-    }
-}
-
-/// Gives `file` the mode of a copy of `source`. Returns false if that is refused and too many users
-/// can read the file. It may be another user's, and a new copy would then get the right mode.
-async fn correct_mode<D: Destination>(
-    job: &Job,
-    source: &Permissions,
-    dir: &D,
-    file: &D::Entry,
-) -> Result<bool> {
-    let found = file.metadata();
-    let inode = dir.inode(file).await?;
-    let grants = async { Ok(file.acl().await?.grants()) };
-    let mode =
-        permissions::derive_from_source(&job.refusals, &inode, found, source, grants).await?;
-    if mode == found.mode {
-        return Ok(true);
-    }
-    let actual = match inode.set(SetAttributes::mode(mode)).await {
-        Err(error) if error.cause().is_refusal() => {
-            if permissions::has_more_readers(found.mode, mode) {
-                return Ok(false);
-            }
-            found.mode
-        }
-        set => set?.map_or(mode, |after| after.mode),
-    };
-    permissions::warn_of_mode(&job.refusals, &inode, actual, mode);
-    Ok(true)
 }
 
 /// Refuses to replace a file with a symlink to that same file, which would lose the data. Only

@@ -8,10 +8,11 @@
 //! the listing anyway. Any other copy reads the listing only if a lookup finds a variant of the
 //! name too.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io::ErrorKind;
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 
 use tokio::sync::{Mutex, OnceCell};
@@ -36,25 +37,12 @@ impl From<OsString> for DestName {
     }
 }
 
-/// The names met so far in one directory of the source, as hashes of their folded forms.
-#[derive(Default)]
-pub(super) struct SourceNames(HashSet<u64>);
-
-impl SourceNames {
-    pub(super) fn add(&mut self, name: &OsStr) -> DestName {
-        DestName {
-            text: name.into(),
-            follows_variant: !self.0.insert(folded_hash(name)),
-        }
-    }
-}
-
 /// What is known of the names in one directory of the destination.
 #[derive(Default)]
 pub(super) struct DestinationNames {
     /// Whether some name was also found in the other case.
     may_ignore_case: OnceCell<bool>,
-    pub(super) listed: Mutex<ListedNames>,
+    pub(super) listed: Mutex<NameSet>,
 }
 
 impl DestinationNames {
@@ -85,7 +73,7 @@ impl DestinationNames {
         let mut listed = self.listed.lock().await;
         let is_taken = listed.count_variants(&name.text) > 0 && !listed.has(&name.text);
         if !is_taken && !listed.contains(name) {
-            *listed = ListedNames::of(dir.as_entry()).await?;
+            *listed = NameSet::of(dir.as_entry()).await?;
         }
         if listed.contains(name) || !listed.has(&name.text) {
             return Ok(listed.contains(name));
@@ -135,17 +123,17 @@ fn other_spellings(name: &OsStr) -> Vec<OsString> {
     spellings.into_iter().map(OsString::from).collect()
 }
 
-/// The hashes of each listed name's folded form and of the name itself.
-#[derive(Default)]
-pub(super) struct ListedNames(BTreeSet<(u64, u64)>);
+/// Names in one directory, each as the hashes of its folded form and of the name itself.
+#[derive(Clone, Default)]
+pub(super) struct NameSet(BTreeSet<(u64, u64)>);
 
-impl ListedNames {
+impl NameSet {
     async fn of<E: Source>(dir: E) -> Result<Self> {
         let mut listing = dir.list().await?;
         let mut listed = Self::default();
         while let Some(entry) = E::next(&mut listing).await {
             match entry {
-                Ok(entry) => listed.insert(entry.name()),
+                Ok(entry) => _ = listed.insert(entry.name()),
                 // One of our temporary files has just been renamed.
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => return Err(error),
@@ -154,8 +142,39 @@ impl ListedNames {
         Ok(listed)
     }
 
-    pub(super) fn insert(&mut self, name: &OsStr) {
-        self.0.insert((folded_hash(name), hash(name)));
+    /// Returns whether the name is new.
+    pub(super) fn insert(&mut self, name: &OsStr) -> bool {
+        self.0.insert((folded_hash(name), hash(name)))
+    }
+
+    /// Inserts the next name of a source directory.
+    pub(super) fn add(&mut self, name: &OsStr) -> DestName {
+        let folded = folded_hash(name);
+        let follows_variant = self.0.range(variants(folded)).next().is_some();
+        self.0.insert((folded, hash(name)));
+        DestName {
+            text: name.into(),
+            follows_variant,
+        }
+    }
+
+    /// Returns whether the name was there.
+    pub(super) fn remove(&mut self, name: &OsStr) -> bool {
+        self.0.remove(&(folded_hash(name), hash(name)))
+    }
+
+    pub(super) fn remove_variants(&mut self, name: &OsStr) {
+        let variants = variants(folded_hash(name));
+        self.0.extract_if(variants, |_| true).for_each(drop);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether it holds the name or a variant of it.
+    pub(super) fn has_variant(&self, name: &OsStr) -> bool {
+        self.count_variants(name) > 0
     }
 
     /// Whether the name is listed as a file of its own. If a variant was copied earlier, that must
@@ -164,16 +183,19 @@ impl ListedNames {
         self.has(&name.text) && (!name.follows_variant || self.count_variants(&name.text) > 1)
     }
 
-    fn has(&self, name: &OsStr) -> bool {
+    pub(super) fn has(&self, name: &OsStr) -> bool {
         self.0.contains(&(folded_hash(name), hash(name)))
     }
 
     /// The number of listed variants, including the name itself, but at most two.
     fn count_variants(&self, name: &OsStr) -> usize {
-        let folded = folded_hash(name);
-        let variants = self.0.range((folded, 0)..=(folded, u64::MAX));
-        variants.take(2).count()
+        self.0.range(variants(folded_hash(name))).take(2).count()
     }
+}
+
+/// The part of a [`NameSet`] that holds the names with this folded form.
+fn variants(folded: u64) -> RangeInclusive<(u64, u64)> {
+    (folded, 0)..=(folded, u64::MAX)
 }
 
 async fn any_exists(dir: &impl Destination, names: Vec<OsString>) -> Result<bool> {

@@ -57,6 +57,11 @@ pub(super) fn temporary_name(name: &OsStr, checkpoint: Option<Checkpoint>) -> Os
     format!("{PREFIX}{name:016x}-{run:016x}{progress}{SUFFIX}").into()
 }
 
+/// Whether this is the name of a temporary file that a sync may be able to resume.
+pub(super) fn has_checkpoint(name: &OsStr) -> bool {
+    parse(name).is_some_and(|(_, checkpoint)| checkpoint.is_some())
+}
+
 /// The hash of the final name, and the checkpoint, if this is the name of a temporary file.
 fn parse(temporary: &OsStr) -> Option<(u64, Option<Checkpoint>)> {
     let fields = temporary.to_str()?.strip_prefix(PREFIX)?;
@@ -78,40 +83,36 @@ fn hash(name: &OsStr) -> u64 {
 }
 
 /// The temporary files in a directory, by the hash of their final names.
-pub(super) struct LeftoverIndex<E>(HashMap<u64, Vec<E>>);
+pub(super) struct LeftoverIndex<E> {
+    by_name: HashMap<u64, Vec<E>>,
+    count: usize,
+}
 
 impl<E> Default for LeftoverIndex<E> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self {
+            by_name: HashMap::new(),
+            count: 0,
+        }
     }
 }
 
 impl<E: Source> LeftoverIndex<E> {
-    /// Lists `dir`, and passes every name to `visit`. A directory that cannot be listed, such as a
-    /// drop box, counts as empty.
-    pub(super) async fn of(dir: E, mut visit: impl FnMut(&OsStr)) -> Result<Self> {
-        let mut leftover_index = Self::default();
-        let mut count = 0;
-        let Some(mut listing) = ignore_unless_fatal(dir.list().await)? else {
-            return Ok(leftover_index);
-        };
-        while count < LEFTOVERS_MAX
-            && let Some(entry) = E::next(&mut listing).await
+    /// Adds an entry of the directory, if it is a temporary file.
+    pub(super) fn add(&mut self, entry: E) {
+        if self.count < LEFTOVERS_MAX
+            && let Some((name, _)) = parse(entry.name())
         {
-            let Some(entry) = ignore_unless_fatal(entry)? else {
-                continue;
-            };
-            visit(entry.name());
-            if let Some((name, _)) = parse(entry.name()) {
-                leftover_index.0.entry(name).or_default().push(entry);
-                count += 1;
-            }
+            self.by_name.entry(name).or_default().push(entry);
+            self.count += 1;
         }
-        Ok(leftover_index)
     }
 
     pub(super) fn take(&mut self, name: &OsStr) -> Leftovers<E> {
-        Leftovers(self.0.remove(&hash(name)).unwrap_or_default())
+        if self.by_name.is_empty() {
+            return Leftovers(Vec::new());
+        }
+        Leftovers(self.by_name.remove(&hash(name)).unwrap_or_default())
     }
 }
 
@@ -119,6 +120,10 @@ impl<E: Source> LeftoverIndex<E> {
 pub(super) struct Leftovers<E>(Vec<E>);
 
 impl<E: Source> Leftovers<E> {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) async fn remove(self, dir: &impl Destination<Entry = E>) -> Result<()> {
         for entry in self.0 {
             ignore_unless_fatal(dir.remove(&entry).await)?;
@@ -199,5 +204,5 @@ fn ignore_unless_fatal<T>(result: Result<T>) -> Result<Option<T>> {
 
 const PREFIX: &str = ".flitfs-";
 const SUFFIX: &str = ".sync";
-/// The most leftovers that are collected in one directory. A sync that is killed leaves at most 64.
+/// The most leftovers that are collected in one directory. A killed sync leaves at most 512.
 const LEFTOVERS_MAX: usize = 4096;

@@ -1,7 +1,7 @@
 //! The mode, owner and group of a copy.
 //!
-//! A copy gives no access to anyone whom the source denies it. The copy does not get the source's
-//! ACL, may not get its group, and may inherit an ACL from its directory. So the source's mode can
+//! A copy gives no access to anyone whom the source denies it. The copy may not get the source's
+//! ACL or its group, and may inherit an ACL from its directory. So the source's mode can
 //! mean something else on the copy, and is narrowed twice: first to what it grants without the
 //! source's ACL, and then so that users who cannot read the source gain nothing. A file that
 //! everybody can read thus keeps its mode, with the group and ACL that its directory gives it.
@@ -13,6 +13,7 @@ use std::collections::HashSet;
 use std::sync::Once;
 
 use parking_lot::Mutex;
+use rustix::process::{getegid, geteuid, getgroups};
 use tracing::{debug, warn};
 
 use super::side::{self, Inode, Source};
@@ -116,9 +117,11 @@ fn widest_mode(gid: u32, grants: &[Grant], allowed: impl Fn(Users) -> u32) -> u3
 pub(super) struct Refusals {
     /// These changes of owner are not tried again.
     chowns: Mutex<HashSet<Chown>>,
-    /// A destination that does not take modes, or times, is warned of once.
+    /// Each kind of attribute that is not kept is warned of once.
     mode_warning: Once,
     times_warning: Once,
+    pub(super) owner_warning: Once,
+    pub(super) xattrs_warning: Once,
 }
 
 impl Default for Refusals {
@@ -127,6 +130,8 @@ impl Default for Refusals {
             chowns: Mutex::default(),
             mode_warning: Once::new(),
             times_warning: Once::new(),
+            owner_warning: Once::new(),
+            xattrs_warning: Once::new(),
         }
     }
 }
@@ -178,10 +183,7 @@ pub(super) async fn derive_from_replaced(
     let Metadata { uid, gid, .. } = replaced.metadata;
     let may_read = source.acl.rights(own, Users::User(uid)) & READ != 0;
     let uid = if may_read { uid } else { found.uid };
-    let mut now = change_owner(refusals, copy, *found, uid, gid).await?;
-    if uid != now.uid && gid != now.gid {
-        now = change_owner(refusals, copy, now, now.uid, gid).await?;
-    }
+    let now = change_owner_or_group(refusals, copy, *found, uid, gid).await?;
     let special = own.mode & !unsafe_set_ids(own, found) & !unsafe_set_ids(own, &now);
     let kept = replaced.metadata.mode & (special | !SPECIAL_BITS);
     let mode_under =
@@ -213,6 +215,38 @@ pub(super) async fn narrow_directory(
         return Ok(mode & !SHARED_BITS);
     }
     Ok(mode)
+}
+
+/// The final mode of a directory that cp has `made`, and that is to get `mode`. As with cp(1), it
+/// keeps a set-group-ID bit that it has inherited. If a chmod would clear that bit, it goes without
+/// the bits that the umask took from it.
+pub(super) fn with_inherited_set_gid(mode: u32, made: &Metadata) -> u32 {
+    let mode = mode | made.mode & SET_GID;
+    if made.mode & SET_GID != 0 && made.mode & !mode == 0 && !is_own_group(made.gid) {
+        return made.mode;
+    }
+    mode
+}
+
+/// Whether this process is in the group `gid`, or may act as if it were.
+pub(super) fn is_own_group(gid: u32) -> bool {
+    let groups = getgroups().unwrap_or_default().into_iter();
+    geteuid().is_root() || groups.chain([getegid()]).any(|own| own.as_raw() == gid)
+}
+
+/// Like [`change_owner`], but if the owner is refused, the group alone is tried.
+pub(super) async fn change_owner_or_group(
+    refusals: &Refusals,
+    file: &impl Inode,
+    found: Metadata,
+    uid: u32,
+    gid: u32,
+) -> Result<Metadata> {
+    let now = change_owner(refusals, file, found, uid, gid).await?;
+    if uid != now.uid && gid != now.gid {
+        return change_owner(refusals, file, now, now.uid, gid).await;
+    }
+    Ok(now)
 }
 
 /// Tries to change the owner and group of a file, and returns its attributes after that.
@@ -269,7 +303,11 @@ pub(super) async fn apply(
     Ok(())
 }
 
-async fn apply_times(refusals: &Refusals, file: &impl Inode, source: &Metadata) -> Result<()> {
+pub(super) async fn apply_times(
+    refusals: &Refusals,
+    file: &impl Inode,
+    source: &Metadata,
+) -> Result<()> {
     match file.set(side::settings(None, source)).await {
         Err(error) if error.cause().is_refusal() => {
             refusals.times_warning.call_once(|| {
@@ -322,7 +360,7 @@ pub(super) fn is_private(file: &Metadata) -> bool {
 }
 
 /// The set-ID bits that would make a copy of a program run as somebody else than its source does.
-fn unsafe_set_ids(source: &Metadata, copy: &Metadata) -> u32 {
+pub(super) fn unsafe_set_ids(source: &Metadata, copy: &Metadata) -> u32 {
     let unless_same = |bit, source_id, copy_id| {
         let differs = source_id != copy_id || source_id == Metadata::UNKNOWN_ID;
         if source.is_file() && differs { bit } else { 0 }

@@ -1,15 +1,15 @@
 //! Where a copy goes, by the rules of cp(1), and the checks that refuse a copy before it starts.
 
 use std::ffi::OsString;
+use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::local::LocalEntry;
 use super::permissions::Permissions;
 use super::side::Source;
 use crate::task::blocking;
-use crate::{Cause, Client, Error, FileType, Follow, Metadata, Result, escape, path};
+use crate::{Cause, Client, Error, FileType, Follow, Metadata, Mode, Result, escape, path};
 
 /// A path on this machine or on a server.
 #[derive(Clone, Debug)]
@@ -97,26 +97,78 @@ impl Location {
         Ok(self.find(Follow::No).await?.is_some_and(|m| m.is_symlink()))
     }
 
-    /// The device and inode numbers of this directory and of its ancestors, as far as they can be
-    /// seen.
-    async fn ancestry(&self) -> Result<Vec<(u64, u64)>> {
+    /// The attributes of this directory and of its ancestors, as far as they can be seen.
+    async fn ancestry(&self) -> Result<Vec<Metadata>> {
         if let Some(client) = &self.client {
             let top = client.metadata(client.export()).await?;
             let below = client.mount().walk(&self.path, Follow::Yes).await;
             let below = below.map_err(client.error_at(&self.path))?;
-            return Ok(below
-                .iter()
-                .map(|n| n.metadata.id())
-                .chain([top.id()])
-                .collect());
+            let below = below.iter().rev().map(|node| node.metadata);
+            return Ok(below.chain([top]).collect());
         }
         let path = self.path.clone();
         let found = blocking(move || {
             let path = path.canonicalize()?;
             let visible = path.ancestors().flat_map(Path::metadata);
-            io::Result::Ok(visible.map(|dir| (dir.dev(), dir.ino())).collect())
+            visible
+                .map(|dir| Metadata::try_from(&dir))
+                .collect::<io::Result<_>>()
         });
         found.await.map_err(|error| self.error(error))
+    }
+
+    /// Fails if the path of this directory shows that it lies below the directory `dest`.
+    pub(super) async fn check_not_within(&self, dest: &Self) -> Result<()> {
+        let Some(top) = dest.find(Follow::Yes).await? else {
+            return Ok(());
+        };
+        let is_on_one_machine = self.is_on_machine_of(dest);
+        let is_dest = |dir: &Metadata| {
+            dir.inode == top.inode
+                && (is_on_one_machine && dir.device == top.device || dir.changed == top.changed)
+        };
+        if self.ancestry().await?.iter().skip(1).any(is_dest) {
+            return Err(self.error(Cause::SourceInDestination));
+        }
+        Ok(())
+    }
+
+    /// The directory that must be made before a sync can copy `source` here, if there is one.
+    pub(super) async fn missing_parent(&self, source: &Metadata) -> Result<Option<Self>> {
+        let parent = match path::split(&self.path) {
+            Some((parent, _)) if source.is_dir() || !path::ends_in_slash(&self.path) => parent,
+            _ => self.path.components().collect(),
+        };
+        let parent = self.with_path(parent);
+        match parent.find(Follow::No).await {
+            Ok(None) => Ok(Some(parent)),
+            Err(error) if error.cause().is_lasting() => Err(error),
+            // The top of an export has no parent. Any other failure recurs in the copy.
+            _ => Ok(None),
+        }
+    }
+
+    /// Makes this directory and those above it, as `mkdir -p` does.
+    pub(super) async fn create_dir_all(&self, umask: u32) -> Result<()> {
+        if let Some(client) = &self.client {
+            return client
+                .create_dir_all(&self.path, Mode::new(0o777, umask))
+                .await;
+        }
+        let path = Path::new(".").join(&self.path);
+        let made = blocking(move || {
+            let missing = path.ancestors().take_while(|dir| !dir.exists()).count();
+            fs::create_dir_all(&path)?;
+            for parent in path.ancestors().skip(1).take(missing) {
+                match fs::File::open(parent) {
+                    // A drop box cannot be opened to flush it.
+                    Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+                    parent => parent?.sync_all()?,
+                }
+            }
+            io::Result::Ok(())
+        });
+        made.await.map_err(|error| self.error(error))
     }
 
     /// Whether this is a link such as `/dev/stdout`, which stands for an open file.
@@ -182,6 +234,22 @@ impl Plan {
         Ok(plan)
     }
 
+    /// The directory and the name for the copy of a stream, which has no name of its own.
+    pub(super) async fn for_stream(dest: &Location) -> Result<(Location, OsString)> {
+        match dest.find(Follow::Yes).await? {
+            Some(other) if !other.is_file() => {
+                return Err(dest.error(Cause::NotRegular(other.file_type)));
+            }
+            None if dest.is_symlink().await? => return Err(dest.error(Cause::DanglingSymlink)),
+            _ if path::ends_in_slash(&dest.path) => {
+                return Err(dest.error(ErrorKind::NotADirectory));
+            }
+            _ => {}
+        }
+        let Self { dir, name } = Self::named(dest)?;
+        Ok((dir, name.unwrap_or_default()))
+    }
+
     pub(super) fn named(dest: &Location) -> Result<Self> {
         let missing = || dest.error(rustix::io::Errno::NOENT);
         let (parent, name) = path::split(&dest.path).ok_or_else(missing)?;
@@ -200,7 +268,8 @@ impl Plan {
         if existing.is_some_and(|existing| existing.id() == source_metadata.id()) {
             return Err(source.error(Cause::OntoItself));
         }
-        if source_metadata.is_dir() && self.dir.ancestry().await?.contains(&source_metadata.id()) {
+        let is_source = |dir: &Metadata| dir.id() == source_metadata.id();
+        if source_metadata.is_dir() && self.dir.ancestry().await?.iter().any(is_source) {
             return Err(source.error(Cause::IntoItself));
         }
         Ok(())

@@ -7,18 +7,20 @@ use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
-use crate::acl::Acl;
+use crate::acl::{Acl, StoredAcl};
 use crate::mount::{SetAttributes, SetTime, Stability};
 use crate::{Cause, Error, File, Metadata, NestedExports, Result};
 
 /// A file of any type on either side, as a lookup or a listing found it.
-pub(super) trait Source: Sized + Send + Sync + 'static {
+pub(super) trait Source: Clone + Send + Sync + 'static {
     type Listing: Send;
     type Reader: Reader;
+    type Inode: Inode;
 
     fn name(&self) -> &OsStr;
     /// The attributes when it was found.
@@ -26,11 +28,17 @@ pub(super) trait Source: Sized + Send + Sync + 'static {
     fn error(&self, cause: Cause) -> Error;
     /// The attributes now.
     fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
+    /// Opens the file, for its further attributes.
+    fn inode(&self) -> impl Future<Output = Result<Self::Inode>> + Send;
+    /// The entry `name` of this directory.
+    fn child(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
     /// The ACL of a regular file or directory, as far as its file system shows one.
     fn acl(&self) -> impl Future<Output = Result<Acl>> + Send;
     /// Whether the listing showed that the file's ACL denies nothing that its mode allows.
-    fn has_plain_acl(&self) -> bool {
-        false
+    fn has_plain_acl(&self) -> bool;
+    /// Whether a listing can show that at all.
+    fn is_listed_with_acl(&self) -> bool {
+        true
     }
     /// The root of the export that covers this directory, if there is one, or else the directory.
     fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
@@ -43,7 +51,7 @@ pub(super) trait Source: Sized + Send + Sync + 'static {
     fn target(&self) -> impl Future<Output = Result<PathBuf>> + Send;
     fn list(&self) -> impl Future<Output = Result<Self::Listing>> + Send;
     /// Asks a listing to fetch what [`Self::has_plain_acl`] needs, if it can.
-    fn ask_for_acls(_listing: &mut Self::Listing) {}
+    fn ask_for_acls(listing: &mut Self::Listing);
     fn next(listing: &mut Self::Listing) -> impl Future<Output = Option<Result<Self>>> + Send;
     fn open(&self) -> impl Future<Output = Result<Self::Reader>> + Send;
     /// Like [`Reader::read_piece`] from the start of a short file, but brings its ACL too.
@@ -77,25 +85,40 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     type Inode: Inode;
     /// A file in the directory.
     type Entry: Source;
+    /// What it takes to give a file of the destination another name.
+    type Link: Send + Sync + 'static;
 
     /// The attributes when it was opened.
     fn initial_metadata(&self) -> &Metadata;
     /// Whether this copy created the directory, so that no older file can be in the way.
     fn is_new(&self) -> bool;
-    /// Whether somebody chose the directory's mode. If not, it is still [`NEW_DIRECTORY_MODE`].
+    /// Whether somebody chose the directory's mode. If not, it is the one that it was made with.
     fn has_own_mode(&self) -> bool {
         !self.is_new()
     }
     fn as_entry(&self) -> Self::Entry;
     fn look_up(&self, name: &OsStr) -> impl Future<Output = Result<Self::Entry>> + Send;
-    /// Opens a regular file in the directory, or [`Self::as_entry`], to change its attributes.
+    /// Opens a file in the directory, or [`Self::as_entry`], to change its attributes.
     fn inode(&self, file: &Self::Entry) -> impl Future<Output = Result<Self::Inode>> + Send;
     /// Whether a regular file in the directory could be opened for writing.
     fn may_write(&self, file: &Self::Entry) -> impl Future<Output = Result<bool>> + Send;
     /// Removes an entry, which must not be a directory.
     fn remove(&self, entry: &Self::Entry) -> impl Future<Output = Result<()>> + Send;
-    /// Opens the directory `name`, making it for its owner alone if need be.
-    fn open_or_create_dir(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
+    /// Removes an entry that is an empty directory.
+    fn remove_dir(&self, entry: &Self::Entry) -> impl Future<Output = Result<()>> + Send;
+    /// Opens an entry that is a directory.
+    fn open_dir(&self, entry: &Self::Entry) -> impl Future<Output = Result<Self>> + Send;
+    /// Makes the directory `name` and opens it, or else opens the one that has the name by now.
+    fn create_dir(&self, name: &OsStr, mode: u32) -> impl Future<Output = Result<Self>> + Send;
+    /// Whether the directory is known to be the top of a mount, even if its parent is on the same
+    /// file system.
+    fn is_bind_mount(&self) -> impl Future<Output = bool> + Send {
+        async { false }
+    }
+    /// The time that a file here gets for `time`, if the protocol cannot carry that.
+    fn nearest_time(&self, time: SystemTime) -> SystemTime {
+        time
+    }
     /// The root of the export that covers this directory, if there is one, or else the directory.
     fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
     /// Puts the directory's entries on stable storage.
@@ -107,6 +130,14 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
         temporary: OsString,
         target: &Path,
         source: &Metadata,
+    ) -> impl Future<Output = Result<()>> + Send;
+    fn link_to(file: &Self::Entry) -> Self::Link;
+    /// Makes `name` a further name of `file`, in place of whatever has it.
+    fn hard_link(
+        &self,
+        file: &Self::Link,
+        name: &OsStr,
+        temporary: OsString,
     ) -> impl Future<Output = Result<()>> + Send;
     /// Creates the file `temporary`, which is to become `name`. If `contents` are given, their
     /// start may be written at once, as a stable write. The number of bytes so written is returned
@@ -127,7 +158,7 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = Result<Self::TempFile>> + Send;
 }
 
-/// A file or directory of the destination, for changing its attributes.
+/// A file or directory, for reading and changing its attributes.
 pub(super) trait Inode: Send + Sync {
     /// Its URL or path.
     fn subject(&self) -> impl Display;
@@ -136,6 +167,20 @@ pub(super) trait Inode: Send + Sync {
     /// stable storage.
     fn set(&self, settings: SetAttributes)
     -> impl Future<Output = Result<Option<Metadata>>> + Send;
+    fn stored_acl(&self) -> impl Future<Output = Result<StoredAcl>> + Send;
+    /// Whether ACLs are set as POSIX has them, so that a mode's group bits are only their mask.
+    fn keeps_acl_mask(&self) -> bool;
+    /// Replaces the ACL. If `acl` has no entries for access, the file gets the permission bits of
+    /// `mode`.
+    fn set_acl(&self, acl: &StoredAcl, mode: u32) -> impl Future<Output = Result<()>> + Send;
+    fn xattr_names(&self) -> impl Future<Output = Result<Vec<OsString>>> + Send;
+    fn xattr(&self, name: &OsStr) -> impl Future<Output = Result<Vec<u8>>> + Send;
+    /// Sets an extended attribute, or with no value removes it.
+    fn set_xattr(
+        &self,
+        name: &OsStr,
+        value: Option<Vec<u8>>,
+    ) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// A file under a temporary name.
@@ -169,6 +214,20 @@ pub(super) trait TempFile: Clone + Send + Sync + 'static {
     /// final name.
     fn publish(&self, settings: Option<SetAttributes>) -> impl Future<Output = Result<()>> + Send;
     fn discard(&self) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// Whether two entries are one file, or a file and its snapshot.
+///
+/// The two sides may be one file system reached by two routes, as when a server exports a local
+/// directory. The device numbers then differ, so the inode number and the ctime decide.
+pub(super) async fn is_same_file(one: &impl Source, other: &impl Source) -> Result<bool> {
+    let facts = |file: &Metadata| (file.inode, file.file_type);
+    if facts(one.metadata()) != facts(other.metadata()) {
+        return Ok(false);
+    }
+    let before = other.stat().await?.changed;
+    let changed = one.stat().await?.changed;
+    Ok((before..=other.stat().await?.changed).contains(&changed))
 }
 
 /// A random temporary name. It does not contain the final name, which may already be of the maximum

@@ -1,8 +1,9 @@
 //! Copying a tree.
 //!
 //! Each directory and each file is a task. A directory's task lists the directory, starts a task
-//! for each child, and waits for them. Only then does it set the mode and times: creating the
-//! children would change the times, and the mode might forbid it.
+//! for each child, and waits for them. Then it deletes what the source lacks, if it is to. Only
+//! then does it set the mode and times: creating the children would change the times, and the mode
+//! might forbid it.
 //!
 //! A directory's task waits for a permit before it starts a file. It cannot wait for a permit for a
 //! subdirectory, since its own ancestors may hold them all. If none is free, it waits for that
@@ -10,18 +11,22 @@
 //!
 //! No task is ever cancelled. When the job stops, each task cleans up and returns by itself.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
+use std::io::ErrorKind;
 use std::iter;
+use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
 
-use super::directory::DestDir;
+use super::directory::{DestDir, DestListing};
 use super::job::Job;
-use super::leaf;
-use super::names::{DestName, SourceNames};
-use super::partial::LeftoverIndex;
+use super::names::{DestName, NameSet};
 use super::permissions::{OWNER_BITS, Permissions};
+use super::progress::ChangeKind;
 use super::side::{self, Destination, Source, TempFile};
+use super::survey::Survey;
+use super::walk::Walk;
+use super::{delete, existing, leaf};
 use crate::mount::SetAttributes;
 use crate::path::DEPTH_MAX;
 use crate::task::{self, Tasks};
@@ -29,62 +34,145 @@ use crate::{Cause, Result};
 
 /// Copies `source`, whatever it is, to `name` in `dir`. With no name, its contents go into `dir`.
 pub(super) async fn copy<S: Source, D: Destination>(
-    job: &Arc<Job>,
+    walk: Arc<Walk<S, D>>,
     source: S,
     mut dir: D,
-    name: Option<OsString>,
+    name: Option<DestName>,
 ) -> Result<()> {
+    let job = &walk.job;
     if source.metadata().is_dir() {
-        dir = dir.cross(&job.dest_exports).await?;
+        dir = dir.cross(&walk.dest_exports).await?;
     }
-    let into = Arc::new(DestDir::new(dir));
-    match name.map(DestName::from) {
+    let into = Arc::new(DestDir::new(dir, PathBuf::new()));
+    match name {
         Some(name) if source.metadata().is_dir() => {
-            directory(job.clone(), source, into.clone(), name, None).await?;
+            directory(walk.clone(), source, into.clone(), name, None).await?;
         }
         Some(name) => {
-            let leftovers = into.find_leftovers(job).await?.take(&name.text);
-            leaf::copy(job, source, &into, &name, leftovers).await?;
+            let leftovers = into.list(job).await?.leftovers.take(&name.text);
+            leaf::copy(&walk, source, &into, &name, leftovers).await?;
         }
-        None => contents(job, cross(job, source).await?, &into).await?,
+        None => contents(&walk, SourceDir::open(&walk, source, None).await?, &into).await?,
+    }
+    if job.rules.is_dry_run {
+        return Ok(());
     }
     into.dir.flush().await
 }
 
-/// Copies the contents of `source` into an existing directory, which keeps its own mode.
+/// In a dry run, reports all that would be made for `source` at `path`, where there is nothing yet.
+pub(super) async fn plan_new(job: &Job, source: impl Source, path: PathBuf) {
+    plan_one(job, &source, &path).await;
+    if !source.metadata().is_dir() {
+        return;
+    }
+    let mut survey = Survey::new(source, path, &job.rules.excludes, job.rules.follow_symlinks);
+    while let Ok(Some(found)) = job.unless_stopped(survey.next()).await {
+        match found {
+            Ok(found) => plan_one(job, &found.entry, &found.path).await,
+            Err(error) => job.record(Err(error)),
+        }
+    }
+}
+
+async fn plan_one(job: &Job, source: &impl Source, path: &Path) {
+    let own = source.metadata();
+    if own.is_file() || own.is_symlink() {
+        job.advance(|progress| progress.add_planned(own));
+    } else if !own.is_dir() {
+        return job.record(Err(source.error(Cause::Special(own.file_type))));
+    }
+    job.itemize(ChangeKind::Create, || path.into(), own.is_dir())
+        .await;
+}
+
+/// Copies the contents of `source` into an existing directory. That keeps its own mode, except in
+/// an archive.
 async fn contents<S: Source, D: Destination>(
-    job: &Arc<Job>,
-    source: S,
+    walk: &Arc<Walk<S, D>>,
+    source: SourceDir<S>,
     into: &Arc<DestDir<D>>,
 ) -> Result<()> {
-    let listing = source.list().await?;
+    let job = &walk.job;
+    let own = *source.entry.metadata();
     let found = into.dir.initial_metadata().mode;
-    check_distinct(&source, &into.dir, Cause::OntoItself).await?;
+    check_distinct(job, &source.entry, &into.dir, Cause::OntoItself).await?;
+    if job.rules.archive {
+        let permissions = Permissions::of(&source.entry).await?;
+        return fill_as_copy(walk, source, &permissions, into.clone(), None).await;
+    }
     // A destination that has the source's mode is taken to be the result of an earlier sync. It is
     // made writable for now, and gets the source's times afterwards.
-    let was_synced = job.is_sync && into.has_mode_of(&source).await?;
-    if was_synced && found | OWNER_BITS != found {
+    let was_synced = job.rules.is_sync && into.has_mode_of(&source.entry).await?;
+    let mode = found & !OWNER_BITS | own.mode & OWNER_BITS;
+    if was_synced && (mode != found || !into.has_time_of(job, &own).await?) {
+        job.itemize(ChangeKind::Attributes, PathBuf::new, true)
+            .await;
+    }
+    let is_ours_to_set = was_synced && !job.rules.is_dry_run;
+    if is_ours_to_set && found | OWNER_BITS != found {
         into.set_if_ours(SetAttributes::mode(found | OWNER_BITS))
             .await?;
     }
-    let level = TreeLevel::new(&source, into.clone(), None);
-    level.fill::<S>(job, listing).await;
-    if was_synced {
-        let mode = found & !OWNER_BITS | source.metadata().mode & OWNER_BITS;
-        let settings = side::settings(Some(mode), source.metadata());
-        into.set_if_ours(settings).await?;
+    let level = TreeLevel::new(walk, &source.entry, into.clone(), None);
+    level.fill(walk, source).await;
+    if is_ours_to_set {
+        let mode = Some(mode).filter(|&mode| mode != found | OWNER_BITS);
+        into.set_if_ours(side::settings(mode, &own)).await?;
     }
     Ok(())
 }
 
-/// Crosses into the export that covers a directory, if any, and reports the exports below it that
-/// the walk cannot reach.
-async fn cross<S: Source>(job: &Job, dir: S) -> Result<S> {
-    let dir = dir.cross(&job.source_exports).await?;
-    for hidden in dir.hidden_exports(&job.source_exports).await? {
-        job.record(Err(hidden));
+/// A directory of the source, whose listing has been started.
+struct SourceDir<S: Source> {
+    entry: S,
+    listing: S::Listing,
+    /// Whether everything that it holds has been seen so far.
+    is_complete: bool,
+}
+
+impl<S: Source> SourceDir<S> {
+    /// Crosses into the export that covers `dir`, if any, and reports the exports below it that the
+    /// walk cannot reach.
+    async fn open<D: Destination>(
+        walk: &Walk<S, D>,
+        dir: S,
+        parent: Option<&TreeLevel<D>>,
+    ) -> Result<Self> {
+        let entry = dir.cross(&walk.source_exports).await?;
+        let hidden = entry.hidden_exports(&walk.source_exports).await?;
+        let is_complete = hidden.is_empty();
+        for error in hidden {
+            walk.job.record(Err(error));
+        }
+        if let Some(parent) = parent {
+            parent.check_descent(&walk.job, &entry).await?;
+        }
+        Ok(Self {
+            listing: entry.list().await?,
+            entry,
+            is_complete,
+        })
     }
-    Ok(dir)
+
+    /// The next entry that can be read. The listing ends when the job stops.
+    async fn next(&mut self, job: &Job) -> Option<S> {
+        loop {
+            let next = async {
+                Some(match S::next(&mut self.listing).await? {
+                    Ok(link) if link.metadata().is_symlink() && job.rules.follow_symlinks => {
+                        Box::pin(link.follow()).await
+                    }
+                    entry => entry,
+                })
+            };
+            match job.unless_stopped(next).await.ok()?? {
+                Ok(entry) => return Some(entry),
+                Err(error) => job.record(Err(error)),
+            }
+            self.is_complete = false;
+        }
+    }
 }
 
 /// A directory that is being copied.
@@ -96,44 +184,101 @@ struct TreeLevel<D> {
 
 /// Copies the directory `source` to `name` in `into`. The future is boxed because it is recursive.
 fn directory<S: Source, D: Destination>(
-    job: Arc<Job>,
+    walk: Arc<Walk<S, D>>,
     source: S,
     into: Arc<DestDir<D>>,
     name: DestName,
     parent: Option<Arc<TreeLevel<D>>>,
 ) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> {
     Box::pin(async move {
-        let source = cross(&job, source).await?;
-        if let Some(parent) = &parent {
-            parent.check_descent(&source).await?;
+        let job = &walk.job;
+        let source = SourceDir::open(&walk, source, parent.as_deref()).await?;
+        let (permissions, existing) =
+            tokio::join!(Permissions::of(&source.entry), into.find(&name));
+        let (permissions, mut existing) = (permissions?, existing?);
+        if let Some(other) = existing.take_if(|it| !it.metadata().is_dir())
+            && (parent.is_none() || !make_way(&walk, &source.entry, &into, &other).await?)
+        {
+            return Err(other.error(ErrorKind::NotADirectory.into()));
         }
-        let listing = source.list().await?;
-        let permissions = Permissions::of(&source).await?;
-        let copy = Arc::new(into.open_or_create_dir(&job, &name).await?);
+        let path = match parent {
+            Some(_) => into.path.join(&name.text),
+            None => PathBuf::new(),
+        };
+        if existing.is_none() && job.rules.is_dry_run {
+            plan_new(job, source.entry, path).await;
+            return Ok(());
+        }
+        let exports = &walk.dest_exports;
+        let copy = into.open_or_create_dir(job, exports, &name, existing.as_ref(), &permissions);
+        let copy = Arc::new(DestDir::new(copy.await?, path));
         // Refuse a copy onto the source before the mode is changed. The listing would also meet
         // this copy's temporary files, and could copy one onto another.
-        if let Err(error) = check_distinct(&source, &copy.dir, Cause::OntoItself).await {
-            // The check has changed the directory's times, so restore them.
-            copy.set_if_ours(side::settings(None, source.metadata()))
-                .await?;
+        if let Err(error) = check_distinct(job, &source.entry, &copy.dir, Cause::OntoItself).await {
+            if !job.rules.is_dry_run {
+                // The check has changed the directory's times, so restore them.
+                copy.set_if_ours(side::settings(None, source.entry.metadata()))
+                    .await?;
+            }
             return Err(error);
         }
-        let mode = copy.prepare(&job, &permissions).await?;
-        if job.is_sync && parent.is_none() {
-            // Set the mode now, in case this sync is killed: the next sync will find that the top
-            // directory exists, and will not change its mode.
-            copy.set_if_ours(SetAttributes::mode(mode | OWNER_BITS))
-                .await?;
-        }
-        let level = TreeLevel::new(&source, copy, parent);
-        level.fill::<S>(&job, listing).await;
-        // Finish even if the job has stopped, since `prepare` may have made the directory writable.
-        level.copy.finish(&job, mode, source.metadata()).await
+        fill_as_copy(&walk, source, &permissions, copy, parent).await
     })
 }
 
+/// In a sync that deletes, removes the file that is where the directory `source` is to go. Returns
+/// whether it is gone.
+async fn make_way<S: Source, D: Destination>(
+    walk: &Arc<Walk<S, D>>,
+    source: &S,
+    into: &Arc<DestDir<D>>,
+    other: &D::Entry,
+) -> Result<bool> {
+    if !walk.job.rules.delete {
+        return Ok(false);
+    }
+    // Nothing is deleted for the sake of a directory that cannot be read.
+    S::next(&mut source.list().await?).await.transpose()?;
+    delete::remove(walk.clone(), into.clone(), other.clone()).await
+}
+
+/// Gives `copy` the contents and the attributes of `source`.
+async fn fill_as_copy<S: Source, D: Destination>(
+    walk: &Arc<Walk<S, D>>,
+    source: SourceDir<S>,
+    permissions: &Permissions,
+    copy: Arc<DestDir<D>>,
+    parent: Option<Arc<TreeLevel<D>>>,
+) -> Result<()> {
+    let job = &walk.job;
+    let own = *source.entry.metadata();
+    let mut prepared = copy.prepare(job, &source.entry, permissions).await?;
+    let path = || copy.path.clone();
+    if copy.dir.is_new() {
+        job.itemize(ChangeKind::Create, path, true).await;
+    } else if !prepared.was_right {
+        job.itemize(ChangeKind::Attributes, path, true).await;
+    }
+    if job.rules.is_sync && parent.is_none() && !job.rules.is_dry_run {
+        // Set the mode now, in case this sync is killed: the next sync will find that the top
+        // directory exists, and will not change its mode.
+        copy.open_up(&mut prepared).await?;
+    }
+    let level = TreeLevel::new(walk, &source.entry, copy, parent);
+    level.fill(walk, source).await;
+    // Finish even if the job has stopped, since `prepare` may have made the directory writable.
+    level.copy.finish(job, &prepared, &own).await
+}
+
 impl<D: Destination> TreeLevel<D> {
-    fn new(source: &impl Source, copy: Arc<DestDir<D>>, parent: Option<Arc<Self>>) -> Arc<Self> {
+    fn new<S: Source>(
+        walk: &Walk<S, D>,
+        source: &S,
+        copy: Arc<DestDir<D>>,
+        parent: Option<Arc<Self>>,
+    ) -> Arc<Self> {
+        walk.tops
+            .get_or_init(|| (source.clone(), copy.dir.as_entry()));
         Arc::new(Self {
             source_id: source.metadata().id(),
             copy,
@@ -141,66 +286,105 @@ impl<D: Destination> TreeLevel<D> {
         })
     }
 
-    async fn fill<S: Source>(self: &Arc<Self>, job: &Arc<Job>, mut listing: S::Listing) {
-        let mut leftover_index = match self.copy.find_leftovers(job).await {
-            Ok(leftover_index) => leftover_index,
+    async fn fill<S: Source>(self: &Arc<Self>, walk: &Arc<Walk<S, D>>, mut source: SourceDir<S>) {
+        let job = &walk.job;
+        let mut found = match self.copy.list(job).await {
+            Ok(found) => found,
             Err(error) => return job.record(Err(error)),
         };
-        if job.is_sync && !self.copy.dir.is_new() {
-            S::ask_for_acls(&mut listing);
+        if job.rules.is_sync && !job.rules.archive && !self.copy.dir.is_new() {
+            S::ask_for_acls(&mut source.listing);
         }
         let mut children = Tasks::new();
-        let mut names = SourceNames::default();
-        while let Ok(Some(child)) = job.unless_stopped(next::<S>(job, &mut listing)).await {
-            match child {
-                Ok(child) => {
-                    let name = names.add(child.name());
-                    // A collision with an earlier variant of the name shows only once that variant
-                    // is in place, so wait for the running copies.
-                    while name.follows_variant && children.next().await.is_some() {}
-                    self.start(job, child, name, &mut leftover_index, &mut children)
-                        .await;
-                }
-                Err(error) => job.record(Err(error)),
+        let mut names = NameSet::default();
+        while let Some(child) = source.next(job).await {
+            let is_dir = child.metadata().is_dir();
+            let excludes = &job.rules.excludes;
+            let is_excluded = excludes.matches(&self.copy.path, child.name(), is_dir);
+            self.spare(&mut found.extraneous, child.name(), is_excluded)
+                .await;
+            if is_excluded {
+                continue;
             }
+            let name = names.add(child.name());
+            // A collision with an earlier variant of the name shows only once that variant is in
+            // place, so wait for the running copies.
+            while name.follows_variant && children.next().await.is_some() {}
+            self.start(walk, child, name, &mut found, &mut children)
+                .await;
             while children.reap(usize::MAX).await.is_some() {}
         }
-        drop(listing);
+        drop(source.listing);
         while children.next().await.is_some() {}
+        if source.is_complete && !job.is_stopped() {
+            let extraneous = found.extraneous;
+            let deleted = delete::extraneous(walk, &source.entry, &names, &self.copy, extraneous);
+            job.record(deleted.await);
+        }
     }
 
-    async fn start(
+    /// Takes the source's `name` out of those to delete, and its variants too if the destination
+    /// may take them for the same name.
+    async fn spare(&self, extraneous: &mut NameSet, name: &OsStr, is_excluded: bool) {
+        if extraneous.is_empty() {
+            return;
+        }
+        if extraneous.has(name) {
+            // A pattern for directories may exclude the source's file and not the destination's.
+            if !is_excluded {
+                extraneous.remove(name);
+            }
+        } else if extraneous.has_variant(name) {
+            let found = self.copy.dir.look_up(name).await;
+            if !found.is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+                extraneous.remove_variants(name);
+            }
+        }
+    }
+
+    async fn start<S: Source>(
         self: &Arc<Self>,
-        job: &Arc<Job>,
-        child: impl Source,
+        walk: &Arc<Walk<S, D>>,
+        child: S,
         name: DestName,
-        leftover_index: &mut LeftoverIndex<D::Entry>,
+        found: &mut DestListing<D::Entry>,
         children: &mut Tasks<()>,
     ) {
-        let job = job.clone();
-        let dir = self.copy.clone();
-        if !child.metadata().is_dir() {
-            let permit = job.reserve_file().await;
-            let leftovers = leftover_index.take(&name.text);
+        let job = &walk.job;
+        let own = *child.metadata();
+        if !own.is_dir() {
+            let leftovers = found.leftovers.take(&name.text);
+            if !name.follows_variant
+                && leftovers.is_empty()
+                && let Some((gid, changed)) = found.find_like(&name.text, &own)
+                && existing::is_settled(job, &child, gid, changed)
+            {
+                return job.advance(|progress| progress.add_kept(&own));
+            }
+            let permit = job.reserve_file(own.size).await;
+            let (walk, dir) = (walk.clone(), self.copy.clone());
             return children.spawn(async move {
-                job.record(leaf::copy(&job, child, &dir, &name, leftovers).await);
+                let copied = leaf::copy(&walk, child, &dir, &name, leftovers).await;
+                walk.job.record(copied);
                 drop(permit);
             });
         }
-        let walk = directory(job.clone(), child, dir, name, Some(self.clone()));
+        let job = job.clone();
+        let dir = self.copy.clone();
+        let copy = directory(walk.clone(), child, dir, name, Some(self.clone()));
         match job.try_reserve_walker() {
             Some(permit) => children.spawn(async move {
-                job.record(walk.await);
+                job.record(copy.await);
                 drop(permit);
             }),
-            // Wait for the walk, but still spawn it, so that the stack does not grow with the
+            // Wait for the copy, but still spawn it, so that the stack does not grow with the
             // depth.
-            None => job.record(task::outcome(tokio::spawn(walk).await).await),
+            None => job.record(task::outcome(tokio::spawn(copy).await).await),
         }
     }
 
     /// Refuses to go down into `child` if the walk would never end.
-    async fn check_descent(&self, child: &impl Source) -> Result<()> {
+    async fn check_descent(&self, job: &Job, child: &impl Source) -> Result<()> {
         let mut top = self;
         let levels = iter::successors(Some(self), |level| level.parent.as_deref());
         for (depth, level) in (1..).zip(levels) {
@@ -212,36 +396,32 @@ impl<D: Destination> TreeLevel<D> {
             }
             top = level;
         }
-        check_distinct(child, &top.copy.dir, Cause::IntoItself).await
+        check_distinct(job, child, &top.copy.dir, Cause::IntoItself).await
     }
 }
 
 /// Fails with `cause` if `source` is the directory `copy`.
 ///
-/// The two sides may be one file system reached by two routes, as when a server exports a local
-/// directory. Then only the inode numbers are equal. A snapshot has the same inode number and ctime
-/// too, so this changes `copy`, and checks whether the ctime of `source` changes with it.
-async fn check_distinct(source: &impl Source, copy: &impl Destination, cause: Cause) -> Result<()> {
+/// A snapshot has the same inode number and ctime too. So unless this is a dry run, it changes
+/// `copy`, and checks whether the ctime of `source` changes with it.
+async fn check_distinct(
+    job: &Job,
+    source: &impl Source,
+    copy: &impl Destination,
+    cause: Cause,
+) -> Result<()> {
     if source.metadata().inode != copy.initial_metadata().inode {
         return Ok(());
     }
-    let (temp_file, _) = copy
-        .create_temp_file(OsStr::new(""), side::temporary_name(), None)
-        .await?;
-    temp_file.discard().await?;
-    let copy = copy.as_entry();
-    let before = copy.stat().await?.changed;
-    let changed = source.stat().await?.changed;
-    if (before..=copy.stat().await?.changed).contains(&changed) {
+    if !job.rules.is_dry_run {
+        let (temp_file, _) = copy
+            .create_temp_file(OsStr::new(""), side::temporary_name(), None)
+            .await?;
+        temp_file.discard().await?;
+    }
+    if side::is_same_file(source, &copy.as_entry()).await? {
         Err(source.error(cause))
     } else {
         Ok(())
     }
-}
-
-async fn next<S: Source>(job: &Job, listing: &mut S::Listing) -> Option<Result<S>> {
-    Some(match S::next(listing).await? {
-        Ok(link) if link.metadata().is_symlink() && job.follow_symlinks => link.follow().await,
-        entry => entry,
-    })
 }

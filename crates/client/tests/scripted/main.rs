@@ -335,6 +335,51 @@ async fn no_symlink_is_written_through_whether_listed_or_already_there() {
 }
 
 #[tokio::test]
+async fn no_listing_gets_anything_outside_the_destination_deleted() {
+    let server = ScriptedServer::start(Faults::default());
+    let client = server.connect().await;
+    let around = tempdir().unwrap();
+    let [dest, outside] = ["dest", "outside"].map(|name| around.path().join(name));
+    for dir in [&dest, &outside] {
+        fs::create_dir(dir).unwrap();
+        fs::write(dir.join("old"), "old").unwrap();
+    }
+    let top = {
+        let mut files = server.files();
+        let top = files.add(TOP, b"top", Directory, b"");
+        for name in ["..", "../outside", "twice"] {
+            files.add(top, name.as_bytes(), Symlink, b"../outside");
+            files.add(top, name.as_bytes(), Directory, b"");
+        }
+        top
+    };
+    let sync = |from, to| Transfer::sync(from, to).delete(true);
+    let remote = || Location::remote(&client, "/export/top");
+    failures_of(sync(remote(), Location::local(&dest))).await;
+    assert_eq!(local_names(&outside), ["old"]);
+    // The listing had names that could not be used, so it does not show what the source lacks.
+    assert_eq!(local_names(&dest), ["old", "twice"]);
+
+    // As a destination, the server is never asked to remove such a name.
+    fs::remove_file(outside.join("old")).unwrap();
+    failures_of(sync(Location::local(&outside), remote())).await;
+    let files = server.files();
+    let left = files.nodes[top].entries.iter();
+    assert_eq!(left.filter(|(name, _)| name.starts_with(b"..")).count(), 4);
+}
+
+#[tokio::test]
+async fn a_stream_is_sent_again_after_a_restart() {
+    let server = ScriptedServer::start(on_call::<v3::Commit>(1, restart));
+    let dest = Location::remote(&server.connect().await, "/export/file");
+    let stream = std::io::Cursor::new(pattern(LONG));
+    let transfer = Transfer::from_reader(stream, 0o644.into(), dest);
+    assert_eq!(transfer.run().await.unwrap().bytes, LONG as u64);
+    let files = server.files();
+    assert!(files.nodes[files.find(TOP, b"file").unwrap()].stable == pattern(LONG));
+}
+
+#[tokio::test]
 async fn loops_and_special_files_are_reported_and_the_rest_is_copied() {
     let server = ScriptedServer::start(Faults::default());
     let dest = tempdir().unwrap();

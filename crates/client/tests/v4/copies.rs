@@ -85,10 +85,14 @@ async fn a_short_file_takes_two_calls_up_and_one_down() {
 async fn holes_are_kept_in_every_direction() {
     let setup = RelayedServer::new();
     let client = setup.connect().await;
+    let close = (0..40).map(|n| 20 * MIB + n * 8192);
+    let uneven = Vec::from_iter((0..8).map(|n| n * 8 * MIB).chain(close));
     for (size, offsets) in [
         (MIB / 2, &[][..]),
         (8 * MIB, &[0, 3 * MIB - 2]),
         (8 * MIB, &[8 * MIB - 4]),
+        // Runs that lie far apart, then close together, and then far apart again.
+        (64 * MIB, &uneven[..]),
     ] {
         let file = fs::File::create(setup.path("../local")).unwrap();
         file.set_len(size as u64).unwrap();

@@ -1,25 +1,24 @@
 //! A local directory as the destination of a copy.
 
 use std::ffi::{OsStr, OsString};
-use std::fmt::Display;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, fchown};
-use std::path::Path;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rustix::fs::{self, Access, AtFlags, Mode, OFlags, Timespec, Timestamps};
+use rustix::fs::{self, Access, AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 
-use super::{LocalEntry, LocalFile, metadata, open_at};
-use crate::copy::side::{self, Destination, Inode, NEW_DIRECTORY_MODE, TempFile};
-use crate::mount::{SetAttributes, SetTime, Stability};
-use crate::task::blocking;
-use crate::{Follow, Metadata, NestedExports, Result, escape};
+use super::flush::Flush;
+use super::inode::{set_mode_and_times, timestamps};
+use super::{Disk, LocalEntry, LocalFile, SHORT_BYTES_MAX, full_path, metadata, open_at};
+use crate::copy::side::{self, Destination, Source, TempFile};
+use crate::mount::{SetAttributes, Stability};
+use crate::{Follow, Metadata, NestedExports, Result};
 
 #[derive(Clone)]
 pub(in crate::copy) struct LocalDir {
@@ -34,12 +33,48 @@ impl LocalDir {
     pub(in crate::copy) async fn open(path: &Path) -> Result<Self> {
         let entry = LocalEntry::find(path, Follow::Yes).await?;
         // Only search permission is needed: the directory may be a drop box that we cannot read.
-        let dir = entry.open_with(OFlags::PATH | OFlags::DIRECTORY).await?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY;
+        let owned = path.to_owned();
+        let opened = entry.disk.batcher.run(move || {
+            let dir = open_at(None, owned.as_ref(), Follow::Yes, flags)?;
+            io::Result::Ok((Flush::of(&dir), dir))
+        });
+        let (flush, dir) = opened.await.map_err(|error| entry.error(error.into()))?;
+        let disk = Disk {
+            flush,
+            ..entry.disk
+        };
         Ok(Self {
-            dir,
+            dir: LocalFile::new(dir, path.into(), disk),
             metadata: entry.metadata,
             is_new: false,
             is_readable: false,
+        })
+    }
+
+    /// Opens the directory `name`. Given a `mode`, it first makes it unless the name is taken.
+    async fn enter(&self, name: &OsStr, mode: Option<u32>) -> Result<Self> {
+        let mut disk = self.dir.disk().clone();
+        let entered = self.dir.with_name(name, move |parent, name| {
+            let is_new = match mode.map(|mode| fs::mkdirat(parent, name, Mode::from(mode))) {
+                Some(Ok(())) => true,
+                None | Some(Err(Errno::EXIST)) => false,
+                Some(Err(errno)) => return Err(errno.into()),
+            };
+            let dir = open_at(Some(parent), name, Follow::No, OFlags::DIRECTORY)?;
+            let metadata = metadata(&dir)?;
+            if metadata.device != disk.device {
+                disk.device = metadata.device;
+                disk.flush = Flush::of(&dir);
+            }
+            Ok((dir, metadata, is_new, disk))
+        });
+        let (dir, metadata, is_new, disk) = entered.await?;
+        Ok(Self {
+            dir: LocalFile::new(dir, self.dir.path().join(name), disk),
+            metadata,
+            is_new,
+            is_readable: true,
         })
     }
 
@@ -52,7 +87,7 @@ impl LocalDir {
     ) -> LocalTempFile {
         LocalTempFile(Arc::new(LocalTempFileInner {
             dir: self.dir.clone(),
-            file: LocalFile::new(file, self.dir.path().join(name)),
+            file: LocalFile::new(file, self.dir.path().join(name), self.dir.disk().clone()),
             opened,
             temporary: Mutex::new(temporary),
             name: name.into(),
@@ -65,6 +100,9 @@ impl Destination for LocalDir {
     type TempFile = LocalTempFile;
     type Inode = LocalFile;
     type Entry = LocalEntry;
+    /// A path, and the file's device and inode numbers. A tree may have more linked files than a
+    /// process can keep open.
+    type Link = (PathBuf, (u64, u64));
 
     fn initial_metadata(&self) -> &Metadata {
         &self.metadata
@@ -80,13 +118,13 @@ impl Destination for LocalDir {
             name: ".".into(),
             follow: Follow::No,
             metadata: self.metadata,
+            has_plain_acl: false,
+            disk: self.dir.disk().clone(),
         }
     }
 
     async fn look_up(&self, name: &OsStr) -> Result<LocalEntry> {
-        let dir = Some(self.dir.clone());
-        let name = name.into();
-        blocking(move || LocalEntry::look_up(dir, name, Follow::No)).await
+        self.dir.look_up(name).await
     }
 
     async fn inode(&self, file: &LocalEntry) -> Result<LocalFile> {
@@ -94,7 +132,7 @@ impl Destination for LocalDir {
         if file.name == "." && self.is_readable {
             return Ok(self.dir.clone());
         }
-        file.reopen(OFlags::RDONLY).await
+        file.inode().await
     }
 
     async fn may_write(&self, file: &LocalEntry) -> Result<bool> {
@@ -111,25 +149,25 @@ impl Destination for LocalDir {
         self.dir.with_name(&entry.name, unlink).await
     }
 
-    async fn open_or_create_dir(&self, name: &OsStr) -> Result<Self> {
-        let entered = self.dir.with_name(name, |parent, name| {
-            let is_new = match fs::mkdirat(parent, name, Mode::from(NEW_DIRECTORY_MODE)) {
-                Ok(()) => true,
-                Err(Errno::EXIST) => false,
-                Err(errno) => return Err(errno.into()),
-            };
-            let dir = open_at(Some(parent), name, Follow::No, OFlags::DIRECTORY)?;
-            let metadata = metadata(&dir)?;
-            Ok((dir, metadata, is_new))
+    async fn remove_dir(&self, entry: &LocalEntry) -> Result<()> {
+        let rmdir = |dir: &File, name: &OsStr| Ok(fs::unlinkat(dir, name, AtFlags::REMOVEDIR)?);
+        self.dir.with_name(&entry.name, rmdir).await
+    }
+
+    async fn open_dir(&self, entry: &LocalEntry) -> Result<Self> {
+        self.enter(&entry.name, None).await
+    }
+
+    async fn create_dir(&self, name: &OsStr, mode: u32) -> Result<Self> {
+        self.enter(name, Some(mode)).await
+    }
+
+    async fn is_bind_mount(&self) -> bool {
+        let found = self.dir.with(|dir| {
+            let found = fs::statx(dir, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
+            Ok(found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
         });
-        let (dir, metadata, is_new) = entered.await?;
-        let dir = LocalFile::new(dir, self.dir.path().join(name));
-        Ok(Self {
-            dir,
-            metadata,
-            is_new,
-            is_readable: true,
-        })
+        found.await.unwrap_or(false)
     }
 
     async fn cross(self, _: &NestedExports) -> Result<Self> {
@@ -142,7 +180,7 @@ impl Destination for LocalDir {
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
                 dir => dir?.sync_all(),
             };
-        self.dir.with(flush).await
+        self.dir.with_own_thread(flush).await
     }
 
     async fn symlink(
@@ -172,12 +210,34 @@ impl Destination for LocalDir {
         made.await
     }
 
+    fn link_to(file: &LocalEntry) -> Self::Link {
+        (full_path(&file.dir, &file.name), file.metadata.id())
+    }
+
+    async fn hard_link(&self, file: &Self::Link, name: &OsStr, temporary: OsString) -> Result<()> {
+        let (path, id) = file.clone();
+        let linked = self.dir.with_name(name, move |dir, name| {
+            fs::linkat(fs::CWD, path, dir, &temporary, AtFlags::empty())?;
+            let publish = || {
+                // The path may lead to some other file by now.
+                let linked = fs::statat(dir, &temporary, AtFlags::SYMLINK_NOFOLLOW)?;
+                if Metadata::try_from(&linked)?.id() != id {
+                    return Err(Errno::NOENT.into());
+                }
+                Ok(fs::renameat(dir, &temporary, dir, name)?)
+            };
+            publish().or_else(|error| unlink(dir, &temporary).and(Err(error)))
+        });
+        linked.await
+    }
+
     async fn create_temp_file(
         &self,
         name: &OsStr,
         temporary: OsString,
         contents: Option<&Bytes>,
     ) -> Result<(LocalTempFile, usize)> {
+        let contents = contents.filter(|it| it.len() <= SHORT_BYTES_MAX);
         let contents = contents.cloned().unwrap_or_default();
         let created = self.dir.with_name(name, move |dir, _| {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -236,7 +296,7 @@ impl TempFile for LocalTempFile {
             return Ok(());
         }
         let this = self.0.clone();
-        let written = self.0.file.with(move |file| {
+        let written = self.0.file.with_bytes(data.len(), move |file| {
             let _guard = this.write_lock.lock();
             file.write_all_at(&data, offset)
         });
@@ -259,7 +319,7 @@ impl TempFile for LocalTempFile {
 
     async fn checkpoint(&self, temporary: OsString) -> Result<()> {
         let this = self.0.clone();
-        let renamed = self.0.file.with(move |file| {
+        let renamed = self.0.file.with_own_thread(move |file| {
             file.sync_data()?;
             let dir = this.dir.file();
             let mut present = this.temporary.lock();
@@ -272,12 +332,20 @@ impl TempFile for LocalTempFile {
 
     async fn publish(&self, settings: Option<SetAttributes>) -> Result<()> {
         let this = self.0.clone();
-        let published = self.0.file.with(move |file| {
-            set_and_flush(file, settings.unwrap_or_default())?;
+        let file = &self.0.file;
+        let set = move |file: &File| set_mode_and_times(file, settings.unwrap_or_default());
+        let rename = move |_: &File| {
             let dir = this.dir.file();
             Ok(fs::renameat(dir, &*this.temporary.lock(), dir, &this.name)?)
-        });
-        published.await
+        };
+        if matches!(file.disk().flush, Flush::Needless) {
+            return file
+                .with(move |file| set(file).and_then(|()| rename(file)))
+                .await;
+        }
+        file.with(set).await?;
+        file.flush().await?;
+        file.with(rename).await
     }
 
     async fn discard(&self) -> Result<()> {
@@ -286,54 +354,6 @@ impl TempFile for LocalTempFile {
     }
 }
 
-impl Inode for LocalFile {
-    fn subject(&self) -> impl Display {
-        escape(self.path())
-    }
-
-    async fn stat(&self) -> Result<Metadata> {
-        self.with(metadata).await
-    }
-
-    async fn set(&self, settings: SetAttributes) -> Result<Option<Metadata>> {
-        self.with(move |file| {
-            if settings.uid.or(settings.gid).is_some() {
-                fchown(file, settings.uid, settings.gid)?;
-            }
-            if settings.mode.is_some() || settings.modified.is_some() {
-                set_and_flush(file, settings)?;
-            }
-            metadata(file).map(Some)
-        })
-        .await
-    }
-}
-
 fn unlink(dir: &File, name: &OsStr) -> io::Result<()> {
     Ok(fs::unlinkat(dir, name, AtFlags::empty())?)
-}
-
-/// Gives `file` a mode and times, and puts it on stable storage.
-fn set_and_flush(file: &File, settings: SetAttributes) -> io::Result<()> {
-    if let Some(mode) = settings.mode {
-        fs::fchmod(file, Mode::from(mode))?;
-    }
-    if let Some((SetTime::Client(accessed), SetTime::Client(modified))) =
-        settings.accessed.zip(settings.modified)
-    {
-        fs::futimens(file, &timestamps(accessed, modified))?;
-    }
-    file.sync_all()
-}
-
-fn timestamps(accessed: SystemTime, modified: SystemTime) -> Timestamps {
-    let timespec = |time: SystemTime| {
-        let span = |span: Duration| Timespec::try_from(span).unwrap_or_default();
-        let since = time.duration_since(SystemTime::UNIX_EPOCH);
-        since.map_or_else(|before| -span(before.duration()), span)
-    };
-    Timestamps {
-        last_access: timespec(accessed),
-        last_modification: timespec(modified),
-    }
 }

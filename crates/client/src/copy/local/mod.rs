@@ -1,25 +1,32 @@
 //! This machine as a side of a copy. Every system call is made off the event loop.
 
 mod acl;
+mod batch;
 mod destination;
+mod flush;
+mod inode;
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io;
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use bytes::Bytes;
 use flitfs_runtime::Pool;
-use rustix::fs::{self, Mode, OFlags, SeekFrom};
+use rustix::fs::{self, AtFlags, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
 
+use self::batch::Batcher;
 pub(super) use self::destination::LocalDir;
+use self::flush::Flush;
+use super::permissions::is_private;
 use super::side::{Reader, Source};
 use crate::acl::Acl;
 use crate::task::blocking;
@@ -27,11 +34,20 @@ use crate::{Cause, Error, Follow, Metadata, NestedExports, Result, escape, path}
 
 /// An open file or directory, with its path for messages.
 #[derive(Clone)]
-pub(super) struct LocalFile(Arc<(File, PathBuf)>);
+pub(super) struct LocalFile(Arc<(File, PathBuf, Disk)>);
+
+/// How system calls are made on the files of one file system.
+#[derive(Clone, Default)]
+struct Disk {
+    batcher: Batcher,
+    /// The file system that `flush` is for.
+    device: u64,
+    flush: Flush,
+}
 
 impl LocalFile {
-    fn new(file: File, path: PathBuf) -> Self {
-        Self(Arc::new((file, path)))
+    fn new(file: File, path: PathBuf, disk: Disk) -> Self {
+        Self(Arc::new((file, path, disk)))
     }
 
     fn file(&self) -> &File {
@@ -42,8 +58,22 @@ impl LocalFile {
         &self.0.1
     }
 
-    /// Runs `work` on a blocking thread. An error names this file.
+    fn disk(&self) -> &Disk {
+        &self.0.2
+    }
+
+    /// Runs short `work` off the event loop. An error names this file.
     async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let this = self.clone();
+        let done = self.disk().batcher.run(move || work(this.file())).await;
+        done.map_err(|error| Error::new(escape(self.path()), error))
+    }
+
+    /// Like [`Self::with`], for work that would hold up the other calls of a batch.
+    async fn with_own_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -52,7 +82,20 @@ impl LocalFile {
         done.map_err(|error| Error::new(escape(self.path()), error))
     }
 
-    /// Runs `work` on a blocking thread, for a name in this directory. An error names that entry.
+    /// Like [`Self::with`], for work that reads or writes `len` bytes.
+    async fn with_bytes<T: Send + 'static>(
+        &self,
+        len: usize,
+        work: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if len <= SHORT_BYTES_MAX {
+            self.with(work).await
+        } else {
+            self.with_own_thread(work).await
+        }
+    }
+
+    /// Like [`Self::with`], for a name in this directory. An error names that entry.
     async fn with_name<T: Send + 'static>(
         &self,
         name: &OsStr,
@@ -60,24 +103,43 @@ impl LocalFile {
     ) -> Result<T> {
         let this = self.clone();
         let owned = name.to_owned();
-        let done = blocking(move || work(this.file(), &owned)).await;
+        let done = self.disk().batcher.run(move || work(this.file(), &owned));
+        let done = done.await;
         done.map_err(|error| Error::new(escape(&self.path().join(name)), error))
+    }
+
+    /// The entry `name` of this directory.
+    async fn look_up(&self, name: &OsStr) -> Result<LocalEntry> {
+        let dir = Some(self.clone());
+        let name = name.into();
+        let look_up = move || LocalEntry::look_up(dir, name, Follow::No);
+        self.disk().batcher.run(look_up).await
+    }
+
+    /// Puts the file on stable storage.
+    async fn flush(&self) -> Result<()> {
+        let fsync = self.with_own_thread(File::sync_all);
+        self.disk().flush.run(fsync).await
     }
 }
 
 /// A name in an open directory.
+#[derive(Clone)]
 pub(super) struct LocalEntry {
     /// `None` for the working directory, where the name is a path from the user.
     dir: Option<LocalFile>,
     name: OsString,
     follow: Follow,
     metadata: Metadata,
+    has_plain_acl: bool,
+    disk: Disk,
 }
 
 pub(super) struct LocalListing {
     dir: LocalFile,
     /// `None` after the last entry.
     stream: Option<fs::Dir>,
+    wants_acls: bool,
     ready: VecDeque<Result<LocalEntry>>,
 }
 
@@ -88,21 +150,23 @@ impl LocalEntry {
     }
 
     fn look_up(dir: Option<LocalFile>, name: OsString, follow: Follow) -> Result<Self> {
-        let found = open_at(
-            dir.as_ref().map(LocalFile::file),
-            &name,
-            follow,
-            OFlags::PATH,
-        );
-        match found.and_then(|file| metadata(&file)) {
-            Ok(metadata) => Ok(Self {
-                dir,
-                name,
-                follow,
-                metadata,
-            }),
-            Err(error) => Err(Error::new(escape(&full_path(&dir, &name)), error)),
+        let metadata = stat_at(dir.as_ref().map(LocalFile::file), &name, follow);
+        let metadata = metadata.map_err(|it| Error::new(escape(&full_path(&dir, &name)), it))?;
+        let mut disk = dir
+            .as_ref()
+            .map_or_else(Disk::default, |it| it.disk().clone());
+        if disk.device != metadata.device {
+            disk.device = metadata.device;
+            disk.flush = Flush::Each;
         }
+        Ok(Self {
+            dir,
+            name,
+            follow,
+            metadata,
+            has_plain_acl: false,
+            disk,
+        })
     }
 
     /// Opens the file, and fails if its name now leads to another file than the one that was found.
@@ -116,19 +180,42 @@ impl LocalEntry {
     }
 
     async fn open_with(&self, flags: OFlags) -> Result<LocalFile> {
-        let dir = self.dir.clone();
-        let name = self.name.clone();
-        let follow = self.follow;
-        let file =
-            blocking(move || open_at(dir.as_ref().map(LocalFile::file), &name, follow, flags));
-        let file = file.await.map_err(|error| self.error(error.into()))?;
-        Ok(LocalFile::new(file, full_path(&self.dir, &self.name)))
+        let started = Instant::now();
+        loop {
+            let open = self.with_name(move |dir, name, follow| open_at(dir, name, follow, flags));
+            match open.await {
+                // With `O_NONBLOCK`, an open asks the holder of a lease to let go, but does not
+                // wait for that.
+                Err(error)
+                    if error.kind() == io::ErrorKind::WouldBlock
+                        && started.elapsed() < LEASE_WAIT_MAX =>
+                {
+                    tokio::time::sleep(LEASE_POLL).await;
+                }
+                file => {
+                    let path = full_path(&self.dir, &self.name);
+                    return Ok(LocalFile::new(file?, path, self.disk.clone()));
+                }
+            }
+        }
+    }
+
+    /// Runs short `work` off the event loop, with the directory and the name.
+    async fn with_name<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Option<&File>, &OsStr, Follow) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (dir, name, follow) = (self.dir.clone(), self.name.clone(), self.follow);
+        let work = move || work(dir.as_ref().map(LocalFile::file), &name, follow);
+        let done = self.disk.batcher.run(work).await;
+        done.map_err(|error| self.error(error.into()))
     }
 }
 
 impl Source for LocalEntry {
     type Listing = LocalListing;
     type Reader = LocalFile;
+    type Inode = LocalFile;
 
     fn name(&self) -> &OsStr {
         &self.name
@@ -143,27 +230,43 @@ impl Source for LocalEntry {
     }
 
     async fn stat(&self) -> Result<Metadata> {
-        self.open_with(OFlags::PATH).await?.with(metadata).await
+        self.with_name(stat_at).await
+    }
+
+    async fn inode(&self) -> Result<LocalFile> {
+        if self.metadata.is_symlink() {
+            self.reopen(OFlags::PATH).await
+        } else {
+            self.reopen(OFlags::RDONLY).await
+        }
+    }
+
+    async fn child(&self, name: &OsStr) -> Result<Self> {
+        let dir = self.open_with(OFlags::PATH | OFlags::DIRECTORY).await;
+        // That the directory is gone must not pass for the child's absence.
+        let dir = dir.map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => self.error(Cause::SourceChanged),
+            _ => error,
+        });
+        dir?.look_up(name).await
     }
 
     async fn acl(&self) -> Result<Acl> {
-        let dir = self.dir.clone();
-        let name = self.name.clone();
-        let follow = self.follow;
+        let path = full_path(&self.dir, &self.name);
         let metadata = self.metadata;
-        let acl = blocking(move || {
-            // A path saves opening the file, but may be too long.
-            acl::of_path(&full_path(&dir, &name), &metadata).or_else(|_| {
-                let file = open_at(
-                    dir.as_ref().map(LocalFile::file),
-                    &name,
-                    follow,
-                    NO_SIDE_EFFECTS,
-                )?;
-                acl::of_file(&file, &metadata)
-            })
-        });
-        acl.await.map_err(|error| self.error(error.into()))
+        // A path saves opening the file, but may be too long.
+        if let Ok(acl) = self
+            .with_name(move |_, _, _| acl::of_path(&path, &metadata))
+            .await
+        {
+            return Ok(acl);
+        }
+        let file = self.open().await?;
+        file.with(move |file| acl::of_file(file, &metadata)).await
+    }
+
+    fn has_plain_acl(&self) -> bool {
+        self.has_plain_acl
     }
 
     async fn cross(self, _: &NestedExports) -> Result<Self> {
@@ -171,12 +274,13 @@ impl Source for LocalEntry {
     }
 
     async fn follow(self) -> Result<Self> {
-        blocking(move || Self::look_up(self.dir, self.name, Follow::Yes)).await
+        let look_up = move || Self::look_up(self.dir, self.name, Follow::Yes);
+        self.disk.batcher.run(look_up).await
     }
 
     async fn target(&self) -> Result<PathBuf> {
-        let link = self.open_with(OFlags::PATH).await?;
-        let target = link.with(|link| Ok(fs::readlinkat(link, "", [])?)).await?;
+        let target = self.with_name(|dir, name, _| Ok(fs::readlinkat(or_cwd(dir), name, [])?));
+        let target = target.await?;
         Ok(OsString::from_vec(target.into_bytes()).into())
     }
 
@@ -186,15 +290,21 @@ impl Source for LocalEntry {
         Ok(LocalListing {
             dir,
             stream: Some(stream),
+            wants_acls: false,
             ready: VecDeque::new(),
         })
+    }
+
+    fn ask_for_acls(listing: &mut LocalListing) {
+        listing.wants_acls = true;
     }
 
     async fn next(listing: &mut LocalListing) -> Option<Result<Self>> {
         while listing.ready.is_empty() {
             let dir = listing.dir.clone();
             let stream = listing.stream.take()?;
-            *listing = blocking(move || LocalListing::read_batch(dir, stream)).await;
+            let wants_acls = listing.wants_acls;
+            *listing = blocking(move || LocalListing::read_batch(dir, stream, wants_acls)).await;
         }
         listing.ready.pop_front()
     }
@@ -211,7 +321,7 @@ impl Source for LocalEntry {
     ) -> Result<(Bytes, Metadata, Acl)> {
         let pool = pool.clone();
         let found = self.metadata;
-        file.with(move |file| {
+        file.with_bytes(len, move |file| {
             let acl = acl::of_file(file, &found)?;
             Ok((read(file, 0, len, &pool)?, metadata(file)?, acl))
         })
@@ -220,20 +330,30 @@ impl Source for LocalEntry {
 }
 
 impl LocalListing {
-    fn read_batch(dir: LocalFile, mut stream: fs::Dir) -> Self {
+    fn read_batch(dir: LocalFile, mut stream: fs::Dir, wants_acls: bool) -> Self {
         let batch: Vec<_> = stream.by_ref().take(BATCH_ENTRIES).collect();
         let has_more = batch.len() == BATCH_ENTRIES && batch.iter().all(Result::is_ok);
         let ready = batch.into_iter().filter_map(|entry| match entry {
             Ok(entry) if path::is_dot(entry.file_name().to_bytes()) => None,
             Ok(entry) => {
                 let name = OsStr::from_bytes(entry.file_name().to_bytes()).into();
-                Some(LocalEntry::look_up(Some(dir.clone()), name, Follow::No))
+                let found = LocalEntry::look_up(Some(dir.clone()), name, Follow::No);
+                Some(found.map(|mut found| {
+                    let file = &found.metadata;
+                    found.has_plain_acl = wants_acls
+                        && file.is_file()
+                        && !is_private(file)
+                        && acl::of_path(&dir.path().join(&found.name), file)
+                            .is_ok_and(|acl| acl.is_plain(file));
+                    found
+                }))
             }
             Err(errno) => Some(Err(Error::new(escape(dir.path()), errno))),
         });
         Self {
             ready: ready.collect(),
             stream: has_more.then_some(stream),
+            wants_acls,
             dir,
         }
     }
@@ -242,8 +362,10 @@ impl LocalListing {
 impl Reader for LocalFile {
     async fn read_piece(&self, offset: u64, len: usize, pool: &Pool) -> Result<(Bytes, Metadata)> {
         let pool = pool.clone();
-        self.with(move |file| Ok((read(file, offset, len, &pool)?, metadata(file)?)))
-            .await
+        self.with_bytes(len, move |file| {
+            Ok((read(file, offset, len, &pool)?, metadata(file)?))
+        })
+        .await
     }
 
     fn finds_holes(&self) -> bool {
@@ -254,7 +376,8 @@ impl Reader for LocalFile {
         self.with(move |file| {
             let start = fs::seek(file, SeekFrom::Data(offset));
             match start.and_then(|start| Ok(start..fs::seek(file, SeekFrom::Hole(start))?)) {
-                Ok(data) => Ok(Some(data)),
+                // A hole may have been punched between the two calls.
+                Ok(data) => Ok(Some(data.start..data.end.max(data.start + 1))),
                 Err(Errno::NXIO) => Ok(None),
                 // Some pseudo files, such as those in /proc, do not support `SEEK_DATA`.
                 Err(Errno::INVAL) => Ok(Some(offset..u64::MAX)),
@@ -270,25 +393,45 @@ impl Reader for LocalFile {
 }
 
 fn open_at(dir: Option<&File>, name: &OsStr, follow: Follow, flags: OFlags) -> io::Result<File> {
-    let dir = dir.map_or(fs::CWD, std::os::fd::AsFd::as_fd);
     let flags = match follow {
         Follow::Yes => flags | OFlags::CLOEXEC,
         Follow::No => flags | OFlags::CLOEXEC | OFlags::NOFOLLOW,
     };
-    // With `O_NONBLOCK`, an open asks the holder of a lease to let go, but does not wait for that.
-    let started = Instant::now();
-    loop {
-        match fs::openat(dir, name, flags, Mode::empty()) {
-            Err(Errno::AGAIN) if started.elapsed() < LEASE_WAIT_MAX => thread::sleep(LEASE_POLL),
-            opened => return Ok(opened?.into()),
+    Ok(fs::openat(or_cwd(dir), name, flags, Mode::empty())?.into())
+}
+
+fn stat_at(dir: Option<&File>, name: &OsStr, follow: Follow) -> io::Result<Metadata> {
+    let flags = match follow {
+        Follow::Yes => AtFlags::empty(),
+        Follow::No => AtFlags::SYMLINK_NOFOLLOW,
+    };
+    Metadata::try_from(&fs::statat(or_cwd(dir), name, flags)?)
+}
+
+fn or_cwd(dir: Option<&File>) -> BorrowedFd<'_> {
+    dir.map_or(fs::CWD, AsFd::as_fd)
+}
+
+/// What `get` puts in a buffer: the value of an extended attribute, or the list of their names.
+fn xattr_value(get: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
+    let mut usual = [0; XATTR_USUAL_BYTES_MAX];
+    match get(&mut usual) {
+        Err(Errno::RANGE) => {
+            let mut value = vec![0; XATTR_SIZE_MAX];
+            let len = get(&mut value)?;
+            value.truncate(len);
+            Ok(value)
         }
+        len => Ok(usual[..len?].into()),
     }
 }
 
 fn full_path(dir: &Option<LocalFile>, name: &OsStr) -> PathBuf {
-    dir.as_ref()
-        .map_or(Path::new(""), LocalFile::path)
-        .join(name)
+    match dir {
+        Some(dir) if name == "." => dir.path().into(),
+        Some(dir) => dir.path().join(name),
+        None => name.into(),
+    }
 }
 
 /// Reads `len` bytes, or to the end of the file.
@@ -316,3 +459,7 @@ const NO_SIDE_EFFECTS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
 const LEASE_WAIT_MAX: Duration = Duration::from_secs(60);
 const LEASE_POLL: Duration = Duration::from_millis(10);
 const BATCH_ENTRIES: usize = 128;
+/// The longest read or write that is made in a batch with other calls.
+const SHORT_BYTES_MAX: usize = 64 << 10;
+const XATTR_USUAL_BYTES_MAX: usize = 256;
+const XATTR_SIZE_MAX: usize = 64 << 10;

@@ -1,152 +1,24 @@
-//! A server as a side of a copy.
+//! A directory on a server as the destination of a copy.
 
 use std::ffi::{OsStr, OsString};
-use std::fmt::Display;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use flitfs_runtime::Pool;
 use parking_lot::Mutex;
 
-use super::permissions::SHARED_BITS;
-use super::side::{self, Destination, Inode, NEW_DIRECTORY_MODE, Reader, Source, TempFile};
-use crate::acl::Acl;
-use crate::mount::{
-    AccessMask, Creation, Handle, Mount, Node, OpenFile, SetAttributes, SetTime, Stability,
-};
-use crate::{
-    Cause, Client, DirEntry, Error, File, Follow, Metadata, NestedExports, ReadDir, Result,
-};
-
-fn warn_of_time(file: &DirEntry, settings: &SetAttributes) {
-    if let Some(SetTime::Client(time)) = settings.modified
-        && !file.client().mount().can_represent(time)
-    {
-        let url = file.client().url(file.path());
-        tracing::warn!("{url}: NFS cannot carry its time, so it gets the nearest that can be");
-    }
-}
-
-impl Source for DirEntry {
-    type Listing = ReadDir;
-    type Reader = File;
-
-    fn name(&self) -> &OsStr {
-        self.name()
-    }
-
-    fn metadata(&self) -> &Metadata {
-        self.metadata()
-    }
-
-    fn error(&self, cause: Cause) -> Error {
-        self.error(cause)
-    }
-
-    async fn stat(&self) -> Result<Metadata> {
-        let metadata = self.client().mount().metadata(self.node().handle).await;
-        metadata.map_err(|cause| self.error(cause))
-    }
-
-    async fn acl(&self) -> Result<Acl> {
-        let acl = self.client().mount().acl(self.node()).await;
-        acl.map_err(|cause| self.error(cause))
-    }
-
-    fn has_plain_acl(&self) -> bool {
-        self.node().has_plain_acl
-    }
-
-    async fn cross(self, exports: &NestedExports) -> Result<Self> {
-        Ok(exports.cross(&self).await?.unwrap_or(self))
-    }
-
-    async fn hidden_exports(&self, exports: &NestedExports) -> Result<Vec<Error>> {
-        exports.hidden_below(self).await
-    }
-
-    async fn follow(self) -> Result<Self> {
-        self.client().entry(self.path(), Follow::Yes).await
-    }
-
-    async fn target(&self) -> Result<PathBuf> {
-        self.read_link().await
-    }
-
-    async fn list(&self) -> Result<ReadDir> {
-        Ok(self.read_dir())
-    }
-
-    fn ask_for_acls(listing: &mut ReadDir) {
-        listing.ask_for_acls();
-    }
-
-    async fn next(listing: &mut ReadDir) -> Option<Result<Self>> {
-        listing.next().await
-    }
-
-    async fn open(&self) -> Result<File> {
-        let open = self.client().mount().open_deferred(self.node());
-        Ok(File::new(self.client(), self.path(), open))
-    }
-
-    async fn read_with_acl(
-        &self,
-        file: &File,
-        len: usize,
-        _: &Pool,
-    ) -> Result<(Bytes, Metadata, Acl)> {
-        let read = file.as_open_file().read_with_acl(len).await;
-        read.map_err(|cause| self.error(cause))
-    }
-}
-
-impl Reader for File {
-    async fn read_piece(&self, offset: u64, len: usize, _: &Pool) -> Result<(Bytes, Metadata)> {
-        let read = self.as_open_file().read_with_metadata(offset, len).await;
-        read.map_err(|cause| self.error(cause))
-    }
-
-    fn finds_holes(&self) -> bool {
-        self.as_open_file().mount().finds_holes()
-    }
-
-    async fn next_data(&self, offset: u64) -> Result<Option<Range<u64>>> {
-        let data = self.as_open_file().next_data(offset).await;
-        data.map_err(|cause| self.error(cause))
-    }
-
-    fn remote(&self) -> Option<&File> {
-        Some(self)
-    }
-}
-
-pub(super) struct RemoteInode(pub(super) DirEntry);
-
-impl Inode for RemoteInode {
-    fn subject(&self) -> impl Display {
-        self.0.client().url(self.0.path())
-    }
-
-    async fn stat(&self) -> Result<Metadata> {
-        self.0.stat().await
-    }
-
-    async fn set(&self, settings: SetAttributes) -> Result<Option<Metadata>> {
-        let file = &self.0;
-        let mount = file.client().mount();
-        warn_of_time(file, &settings);
-        mount.check_alive().map_err(|cause| file.error(cause))?;
-        let set = mount.set_attributes(file.node().handle, settings).await;
-        set.map_err(|cause| file.error(cause))
-    }
-}
+use super::{RemoteInode, warn_of_time};
+use crate::copy::file;
+use crate::copy::permissions::SHARED_BITS;
+use crate::copy::side::{self, Destination, TempFile};
+use crate::mount::{AccessMask, Creation, Handle, Mount, Node, OpenFile, SetAttributes, Stability};
+use crate::{Cause, Client, DirEntry, Error, File, Follow, Metadata, NestedExports, Result};
 
 #[derive(Clone)]
-pub(super) struct RemoteDir {
+pub(in crate::copy) struct RemoteDir {
     dir: Arc<DirEntry>,
     origin: Origin,
 }
@@ -163,15 +35,8 @@ enum Origin {
 }
 
 impl RemoteDir {
-    pub(super) async fn open(client: &Client, path: &Path) -> Result<Self> {
-        let dir = client.entry(path, Follow::Yes).await?;
-        if !dir.metadata().is_dir() {
-            return Err(dir.error(ErrorKind::NotADirectory.into()));
-        }
-        Ok(Self {
-            dir: Arc::new(dir),
-            origin: Origin::Found,
-        })
+    pub(in crate::copy) async fn open(client: &Client, path: &Path) -> Result<Self> {
+        Self::new(client.entry(path, Follow::Yes).await?, Origin::Found)
     }
 
     fn mount(&self) -> &Mount {
@@ -190,22 +55,12 @@ impl RemoteDir {
         self.dir.client().error_at(&self.dir.path().join(name))(cause)
     }
 
-    /// Opens the directory `name`, making it if need be.
-    async fn make_or_find(&self, name: &OsStr) -> Result<(Node, Origin), Cause> {
-        let mount = self.mount();
-        let dir = self.handle();
-        if self.origin != Origin::Made {
-            match mount.lookup(dir, name).await {
-                Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-                found => return Ok((found?, Origin::Found)),
-            }
+    fn new(dir: DirEntry, origin: Origin) -> Result<Self> {
+        if !dir.metadata().is_dir() {
+            return Err(dir.error(ErrorKind::NotADirectory.into()));
         }
-        match mount.create_dir(dir, name, NEW_DIRECTORY_MODE).await {
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
-                Ok((mount.lookup(dir, name).await?, Origin::Appeared))
-            }
-            made => Ok((made?, Origin::Made)),
-        }
+        let dir = Arc::new(dir);
+        Ok(Self { dir, origin })
     }
 
     async fn unlink(&self, name: &OsStr) -> Result<()> {
@@ -236,6 +91,7 @@ impl Destination for RemoteDir {
     type TempFile = RemoteTempFile;
     type Inode = RemoteInode;
     type Entry = DirEntry;
+    type Link = Handle;
 
     fn initial_metadata(&self) -> &Metadata {
         self.dir.metadata()
@@ -295,14 +151,32 @@ impl Destination for RemoteDir {
         }
     }
 
-    async fn open_or_create_dir(&self, name: &OsStr) -> Result<Self> {
-        let found = self.make_or_find(name).await;
-        let (node, origin) = found.map_err(|cause| self.error(name, cause))?;
-        if !node.metadata.is_dir() {
-            return Err(self.error(name, ErrorKind::NotADirectory.into()));
+    async fn remove_dir(&self, entry: &DirEntry) -> Result<()> {
+        let removed = self.mount().remove_dir(self.handle(), entry.name()).await;
+        removed.map_err(|cause| entry.error(cause))
+    }
+
+    async fn open_dir(&self, entry: &DirEntry) -> Result<Self> {
+        Self::new(entry.clone(), Origin::Found)
+    }
+
+    async fn create_dir(&self, name: &OsStr, mode: u32) -> Result<Self> {
+        match self.mount().create_dir(self.handle(), name, mode).await {
+            Ok(made) => Self::new(self.entry(name, made), Origin::Made),
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
+                Self::new(self.look_up(name).await?, Origin::Appeared)
+            }
+            Err(cause) => Err(self.error(name, cause)),
         }
-        let dir = Arc::new(self.entry(name, node));
-        Ok(Self { dir, origin })
+    }
+
+    fn nearest_time(&self, time: SystemTime) -> SystemTime {
+        if self.mount().can_represent(time) {
+            return time;
+        }
+        let last = |since: Duration| Duration::new(u32::MAX.into(), since.subsec_nanos());
+        let since = time.duration_since(SystemTime::UNIX_EPOCH);
+        SystemTime::UNIX_EPOCH + since.map_or(Duration::ZERO, last)
     }
 
     async fn cross(self, exports: &NestedExports) -> Result<Self> {
@@ -340,9 +214,27 @@ impl Destination for RemoteDir {
             published => published,
         };
         if published.is_err() {
-            super::file::discard(&temp_file).await;
+            file::discard(&temp_file).await;
         }
         published
+    }
+
+    fn link_to(file: &DirEntry) -> Handle {
+        file.node().handle
+    }
+
+    async fn hard_link(&self, &file: &Handle, name: &OsStr, temporary: OsString) -> Result<()> {
+        let (mount, dir) = (self.mount(), self.handle());
+        match mount.hard_link(file, dir, &temporary).await {
+            // The name is random, so the call has run twice.
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+            linked => linked.map_err(|cause| self.error(name, cause))?,
+        }
+        let renamed = mount.rename(file, (dir, &temporary), (dir, name)).await;
+        if renamed.is_err() {
+            self.unlink(&temporary).await?;
+        }
+        renamed.map_err(|cause| self.error(name, cause))
     }
 
     async fn create_temp_file(
@@ -373,7 +265,7 @@ impl Destination for RemoteDir {
 }
 
 #[derive(Clone)]
-pub(super) struct RemoteTempFile(Arc<RemoteTempFileInner>);
+pub(in crate::copy) struct RemoteTempFile(Arc<RemoteTempFileInner>);
 
 struct RemoteTempFileInner {
     dir: RemoteDir,
