@@ -12,8 +12,9 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags, lgetxattr, setx
 
 use crate::fixture::{DIRECTIONS, Fixture};
 
+/// For another user than root, `rsync -A` fails in a directory that is not writable.
 #[test]
-#[ignore = "needs rsync"]
+#[ignore = "needs root and rsync"]
 fn sync_leaves_the_tree_that_rsync_does() {
     let fixture = Fixture::new("tcp");
     let seeds = std::env::var("SYNC_SEEDS").unwrap_or("0..40".into());
@@ -51,13 +52,12 @@ fn sync_leaves_the_tree_that_rsync_does() {
             .arg(source.join(""))
             .arg(&by_rsync);
         let rsync = rsync.output().unwrap();
-        assert_same(&describe(&dest), &describe(&by_rsync), &about);
-        let theirs = String::from_utf8_lossy(&rsync.stderr);
-        assert_eq!(
-            succeeded,
-            rsync.status.success(),
-            "{about}: {stderr}{theirs}"
+        let about = format!(
+            "{about}\n{stderr}{}",
+            String::from_utf8_lossy(&rsync.stderr)
         );
+        assert_same(&describe(&dest), &describe(&by_rsync), &about);
+        assert_eq!(succeeded, rsync.status.success(), "{about}");
         if succeeded {
             assert_eq!(sync("--itemize").1, BTreeSet::new(), "{about}");
         }
@@ -209,7 +209,7 @@ impl Case {
 
     fn set_attributes(&self, path: &Path, rng: &mut Rng) {
         let file = path.symlink_metadata().unwrap();
-        if self.is_archive && rustix::process::geteuid().is_root() {
+        if self.is_archive {
             lchown(path, rng.choice([0, 4001]), rng.choice([0, 5001])).unwrap();
         }
         if !file.is_symlink() {
@@ -220,9 +220,10 @@ impl Case {
                     }
                 }
             }
-            let modes = match file.is_dir() {
-                true => [0o755, 0o750, 0o700, 0o555, 0o2775],
-                false => [0o644, 0o644, 0o600, 0o444, 0o755],
+            let modes = if file.is_dir() {
+                [0o755, 0o750, 0o700, 0o555, 0o2775]
+            } else {
+                [0o644, 0o644, 0o600, 0o444, 0o755]
             };
             fs::set_permissions(path, Permissions::from_mode(rng.choice(modes).unwrap())).unwrap();
             for kind in ["access", "default"] {

@@ -89,6 +89,31 @@ lab_tests! {
         }
     }
 
+    fn an_archive_comes_from_nfsd_and_goes_back_with_its_acls_links_and_owners() {
+        let lab = Lab::take(Link::TCP);
+        lab.run(script!("acl-tree"));
+        lab.run(
+            "cd /export/tree; rm crowded; mv ../shared .; touch shared/inherits; ln grants dir/link
+            chown 4001 denies; setfattr -n user.note -v note plain; mkdir ../3 ../4.2
+            setfacl -d -m u:4002:rwx ../3 ../4.2; mkdir -p ../{3,4.2}/gone/dir",
+        );
+        let describe = |top: &str| {
+            lab.run(&format!("cd /export/{top}; find . -printf '%p %n\\n' | sort; getfacl -n $(find . | sort)"))
+        };
+        for version in ["3", "4.2"] {
+            let sync = |operands: [&str; 2]| {
+                let options = ["-ai", "--delete", "--nfs-version", version];
+                lab.client(User::Root, "sync").args(options).args(operands).succeeds()
+            };
+            let back = lab.url(&format!("/export/{version}"));
+            sync([&lab.url("/export/tree"), version]);
+            sync([version, &back]);
+            assert_same(&describe("tree"), &describe(version));
+            assert_eq!(sync([version, &back]), "");
+        }
+        assert_eq!(lab.run("getfattr --only-values -n user.note /export/4.2/plain"), "note");
+    }
+
     fn a_nested_export_is_copied_and_not_removed() {
         let lab = Lab::take(Link::TCP);
         lab.run(

@@ -72,7 +72,7 @@ impl Batcher {
                 (replies, started.elapsed())
             })
             .await;
-            self.0.lock().note(elapsed / replies.len() as u32);
+            self.0.lock().note(replies.len() as u32, elapsed);
             replies.into_iter().for_each(|reply| reply());
         }
     }
@@ -90,9 +90,12 @@ impl Queue {
         Some(self.calls.drain(..len).collect())
     }
 
-    fn note(&mut self, call_time: Duration) {
+    fn note(&mut self, calls: u32, elapsed: Duration) {
         // One call that was preempted or met a journal commit must not count for too much.
-        self.call_time = (self.call_time * 7 + call_time.min(4 * SLOW_CALL)) / 8;
+        let call_time = (elapsed / calls).min(4 * SLOW_CALL);
+        let weight = calls.min(CALLS_AVERAGED);
+        self.call_time =
+            (self.call_time * (CALLS_AVERAGED - weight) + call_time * weight) / CALLS_AVERAGED;
     }
 
     fn limits(&self) -> Limits {
@@ -118,3 +121,4 @@ const SLOW: Limits = Limits {
     batch_calls: 1,
 };
 const SLOW_CALL: Duration = Duration::from_micros(250);
+const CALLS_AVERAGED: u32 = 16;

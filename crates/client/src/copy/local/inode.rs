@@ -37,11 +37,12 @@ impl Inode for LocalFile {
             set_mode_and_times(file, settings)?;
             metadata(file)
         });
-        let after = set.await?;
+        let after = set.await;
+        // Even after a refusal: this is also what flushes the new entries of a directory.
         if settings.mode.is_some() || settings.modified.is_some() {
             self.flush().await?;
         }
-        Ok(Some(after))
+        after.map(Some)
     }
 
     async fn stored_acl(&self) -> Result<StoredAcl> {
