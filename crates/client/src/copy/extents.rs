@@ -69,10 +69,11 @@ impl<R: Reader> Extents<R> {
         self.start_searches();
         let (window_end, search) = self.searches.pop_front().expect("the end is not reached");
         let Found { runs, reached } = search.await?;
-        if reached < window_end {
+        if reached < window_end
+            && let [first, .., last] = &runs[..]
+        {
             // The runs lie closer together here than the windows were made for.
-            let span = reached - runs.first().map_or(reached, |first| first.start);
-            let per_run = span / runs.len().max(1) as u64;
+            let per_run = (last.start - first.start) / (runs.len() as u64 - 1);
             self.window_bytes = Some(per_run.saturating_mul(RUNS_EXPECTED).max(WINDOW_BYTES_MIN));
             self.searches.clear();
         } else if runs.len() < 2 {
@@ -120,8 +121,8 @@ async fn search(reader: impl Reader, window: Range<u64>, runs_max: usize) -> Res
     Ok(Found { runs, reached })
 }
 
-const SEARCHES_MAX: usize = 64;
+const SEARCHES_MAX: usize = 128;
 const FIRST_RUNS_MAX: usize = 2;
-const RUNS_EXPECTED: u64 = 4;
+const RUNS_EXPECTED: u64 = 2;
 const RUNS_MAX: usize = 16;
 const WINDOW_BYTES_MIN: u64 = 16 << 10;

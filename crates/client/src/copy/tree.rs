@@ -364,7 +364,8 @@ impl<D: Destination> TreeLevel<D> {
             let permit = job.reserve_file(own.size).await;
             let (walk, dir) = (walk.clone(), self.copy.clone());
             return children.spawn(async move {
-                let copied = leaf::copy(&walk, child, &dir, &name, leftovers).await;
+                // The future is long, and spawning would copy it several times.
+                let copied = Box::pin(leaf::copy(&walk, child, &dir, &name, leftovers)).await;
                 walk.job.record(copied);
                 drop(permit);
             });

@@ -20,7 +20,8 @@ pub(super) struct Batcher(Arc<Mutex<Queue>>);
 
 #[derive(Default)]
 struct Queue {
-    calls: VecDeque<Call>,
+    /// Each with the number of system calls that it stands for.
+    calls: VecDeque<(u32, Call)>,
     /// The tasks that are taking calls from the queue.
     workers: usize,
     /// A moving average of the time that a call takes.
@@ -37,11 +38,23 @@ impl Batcher {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> T {
+        self.run_many(1, work).await
+    }
+
+    /// Like [`Self::run`], for work that is about as long as `count` short calls.
+    pub(super) async fn run_many<T: Send + 'static>(
+        &self,
+        count: u32,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
         let (sender, outcome) = oneshot::channel();
-        self.push(Box::new(move || {
-            let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-            Box::new(move || drop(sender.send(outcome)))
-        }));
+        self.push(
+            count,
+            Box::new(move || {
+                let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+                Box::new(move || drop(sender.send(outcome)))
+            }),
+        );
         match outcome.await {
             Ok(outcome) => outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)),
             // The runtime is shutting down, and the waiter is about to be dropped too.
@@ -49,9 +62,9 @@ impl Batcher {
         }
     }
 
-    fn push(&self, call: Call) {
+    fn push(&self, count: u32, call: Call) {
         let mut queue = self.0.lock();
-        queue.calls.push_back(call);
+        queue.calls.push_back((count, call));
         if queue.workers < queue.limits().workers {
             queue.workers += 1;
             drop(queue);
@@ -63,7 +76,7 @@ impl Batcher {
         loop {
             // Let the other tasks that are ready add their calls.
             tokio::task::yield_now().await;
-            let Some(batch) = self.0.lock().take_batch() else {
+            let Some((count, batch)) = self.0.lock().take_batch() else {
                 return;
             };
             let (replies, elapsed) = blocking(move || {
@@ -72,22 +85,29 @@ impl Batcher {
                 (replies, started.elapsed())
             })
             .await;
-            self.0.lock().note(replies.len() as u32, elapsed);
+            self.0.lock().note(count, elapsed);
             replies.into_iter().for_each(|reply| reply());
         }
     }
 }
 
 impl Queue {
-    /// The next calls to make. If there are none, the worker must end.
-    fn take_batch(&mut self) -> Option<Vec<Call>> {
+    /// The next calls to make, and their count. If there are none, the worker must end.
+    fn take_batch(&mut self) -> Option<(u32, Vec<Call>)> {
         let limits = self.limits();
         if self.calls.is_empty() || self.workers > limits.workers {
             self.workers -= 1;
             return None;
         }
-        let len = self.calls.len().min(limits.batch_calls);
-        Some(self.calls.drain(..len).collect())
+        let mut batch = Vec::new();
+        let mut total = 0;
+        while total < limits.batch_calls
+            && let Some((count, call)) = self.calls.pop_front()
+        {
+            batch.push(call);
+            total += count;
+        }
+        Some((total, batch))
     }
 
     fn note(&mut self, calls: u32, elapsed: Duration) {
@@ -109,7 +129,7 @@ impl Queue {
 
 struct Limits {
     workers: usize,
-    batch_calls: usize,
+    batch_calls: u32,
 }
 
 const FAST: Limits = Limits {

@@ -304,7 +304,9 @@ impl Source for LocalEntry {
             let dir = listing.dir.clone();
             let stream = listing.stream.take()?;
             let wants_acls = listing.wants_acls;
-            *listing = blocking(move || LocalListing::read_batch(dir, stream, wants_acls)).await;
+            let read = move || LocalListing::read_batch(dir, stream, wants_acls);
+            let batcher = &listing.dir.disk().batcher;
+            *listing = batcher.run_many(LISTING_BATCH_CALLS, read).await;
         }
         listing.ready.pop_front()
     }
@@ -459,6 +461,8 @@ const NO_SIDE_EFFECTS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
 const LEASE_WAIT_MAX: Duration = Duration::from_secs(60);
 const LEASE_POLL: Duration = Duration::from_millis(10);
 const BATCH_ENTRIES: usize = 128;
+/// A batch of a listing takes about as long as this many calls that make or change a file.
+const LISTING_BATCH_CALLS: u32 = 16;
 /// The longest read or write that is made in a batch with other calls.
 const SHORT_BYTES_MAX: usize = 64 << 10;
 const XATTR_USUAL_BYTES_MAX: usize = 256;
