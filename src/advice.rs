@@ -3,9 +3,13 @@
 //! The library reports a cause as a value, and its message names no option.
 
 use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
 
-use flitfs_client::{Cause, Error};
+use flitfs_client::{Cause, Error, Flavor};
 use flitfs_fuse::MountError;
+use flitfs_rpc::tls;
+
+use crate::shell;
 
 /// An error and its sources in one line, with advice after each that comes from the client.
 pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
@@ -29,7 +33,7 @@ pub(crate) fn append(message: impl std::fmt::Display, cause: &Cause) -> String {
     }
 }
 
-fn advice(cause: &Cause) -> Option<String> {
+pub(crate) fn advice(cause: &Cause) -> Option<String> {
     Some(match cause {
         Cause::Unreachable(..) => "check that the server runs and listens on that address \
              (flitfs serve --listen), and name any other port as nfs://HOST:PORT/"
@@ -59,12 +63,70 @@ fn advice(cause: &Cause) -> Option<String> {
         Cause::Denied(0) => {
             "check the owner and mode on the server, which usually squashes root to nobody".into()
         }
-        Cause::Denied(_) => "check the owner and mode on the server, or --uid and --gid".into(),
         Cause::CreationRefused(_) => "call as the server's user (--uid), or have it take every \
              caller for its own user (flitfs serve --all-squash)"
             .into(),
+        Cause::Denied(_) => "check the owner and mode on the server, or --uid and --gid; with a \
+             key or Kerberos, the server decides who you are"
+            .into(),
+        Cause::WrongSecurity { used, accepted } => {
+            match accepted.iter().find(|&&flavor| flavor != Flavor::None) {
+                Some(flavor) if !accepted.contains(used) => format!("give --sec {flavor}"),
+                Some(_) => TLS_OPTIONS.into(),
+                None => format!("give --sec, or {TLS_OPTIONS}"),
+            }
+        }
+        Cause::NeedsKey => "leave out --tls-ca and --sec".into(),
+        Cause::KeyRefused(key) => format!("ask its owner to serve with --allow-key {key}"),
+        Cause::UnknownServerKey(key) => format!(
+            "if `flitfs key` prints the same for the user who runs the server, give --server-key {key}"
+        ),
+        Cause::ServerKeyChanged {
+            shown: Some(key), ..
+        } => {
+            format!("if its owner confirms the new key, give --server-key {key}")
+        }
+        Cause::ServerKeyChanged { shown: None, file } => format!(
+            "if it no longer uses keys, forget it: rm {}",
+            shell::quote(file.as_os_str().as_bytes())
+        ),
+        Cause::RdmaLacksTls { has_keys: true } => {
+            "use TCP, or, if nobody else can read the fabric, give both ends --clear-rdma".into()
+        }
+        Cause::RdmaLacksTls { has_keys: false } => {
+            "use TCP, or --sec krb5p without --tls-ca".into()
+        }
+        Cause::NoClearRdma(_) => {
+            "use TCP, or have it serve that transport with --clear-rdma".into()
+        }
+        Cause::Rpc(error) => security_advice(error.root_cause())?.into(),
         Cause::NotRecursive => "use -r to copy it".into(),
         Cause::WriteProtected => "use -f to replace it".into(),
+        _ => return None,
+    })
+}
+
+fn security_advice(error: &flitfs_rpc::Error) -> Option<&'static str> {
+    use flitfs_rpc::Error::{
+        HandshakeAborted, Kerberos, KerberosDeclined, TicketRejected, Tls, TlsDeclined,
+    };
+    Some(match error {
+        TlsDeclined | HandshakeAborted => {
+            "check that this is the right server, and that it has keys or a certificate (nfsd: tlshd)"
+        }
+        Tls(tls::Error::WrongName { .. }) => {
+            "use one of those names in the URL, or issue the certificate again with this one"
+        }
+        Tls(tls::Error::UnknownIssuer) => "give --tls-ca the authority that has signed it",
+        Tls(tls::Error::Rejected(_)) => {
+            "give --tls-cert a valid certificate from an authority that the server trusts"
+        }
+        Tls(tls::Error::KeysAndCertificates) => "give --tls-ca in place of --server-key",
+        Tls(tls::Error::HandshakeRefused) => "if so, leave out --tls-ca",
+        KerberosDeclined => {
+            "give it a keytab (flitfs serve --keytab; nfsd: gssproxy or rpc.svcgssd)"
+        }
+        Kerberos(error) | TicketRejected(error) => error.kind().cure()?,
         _ => return None,
     })
 }
@@ -90,6 +152,7 @@ fn mount_advice(error: &MountError) -> Option<&'static str> {
             "leave out --allow-other, or ask the administrator to add the line user_allow_other \
              to /etc/fuse.conf"
         }
+        MountError::FixedUser => "leave out --allow-other, and let each user mount for themselves",
         MountError::OnPrivateMount => "end that mount, or choose a directory outside it",
         MountError::NotOwnDirectory => "mount on a directory of your own",
         _ => return None,
@@ -132,3 +195,4 @@ fn rdma_advice(error: &flitfs_rpc::Error) -> &'static str {
 const OR_USE_TCP: &str = "or use --transport tcp (`flitfs probe` tells more)";
 const PRIVILEGED_PORT: &str =
     "run as root, or have the export marked `insecure` (flitfs serve: leave out --secure)";
+const TLS_OPTIONS: &str = "give --tls-ca for tls, and also --tls-cert and --tls-key for mtls";

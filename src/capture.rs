@@ -9,16 +9,21 @@ use flitfs_client::Capture;
 #[group(skip)]
 pub(crate) struct Args {
     /// Write the software RDMA and TCP traffic to this pcap file, for Wireshark
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Connection options")]
     capture: Option<PathBuf>,
 }
 
 impl Args {
     /// Starts the capture, if one is wanted.
-    pub(crate) fn start(&self, has_opa: bool) -> Result<Option<Capture>> {
+    pub(crate) fn start(&self, has_opa: bool, has_clear_rdma: bool) -> Result<Option<Capture>> {
         let Some(path) = &self.capture else {
             return Ok(None);
         };
+        anyhow::ensure!(
+            !has_clear_rdma,
+            "--capture cannot be used with --clear-rdma: it would hold the session's ID, with which \
+             its reader could act as the key's user"
+        );
         let capture = if has_opa {
             Capture::start_for_opa(path)
         } else {

@@ -1,11 +1,12 @@
 //! The options with which every client command reaches a server.
 
 use std::num::NonZeroUsize;
+use std::path::{self, PathBuf};
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
-use flitfs_client::{Lid, Options, Transport, Version};
+use flitfs_client::{Flavor, Lid, Options, PublicKey, Transport, Version};
 
 use crate::parse;
 
@@ -54,6 +55,24 @@ pub(crate) struct ConnectionArgs {
     /// When RDMA chunks include XDR padding
     #[arg(long, value_name = "WHEN", value_enum, default_value_t = Padding::Auto)]
     xdr_padding: Padding,
+    /// Trust the server that has this key, and remember it [default: trust your own key]
+    #[arg(help_heading = SECURITY, long, value_name = "KEY", conflicts_with = "tls_ca")]
+    server_key: Option<PublicKey>,
+    /// With keys, let the data travel over RDMA, unencrypted; the server must allow that too
+    #[arg(help_heading = SECURITY, long, conflicts_with = "tls_ca")]
+    clear_rdma: bool,
+    /// Use TLS or fail, and trust the authorities in this PEM file
+    #[arg(help_heading = SECURITY, long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Show the certificate in this PEM file to the server
+    #[arg(help_heading = SECURITY, long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    tls_cert: Option<PathBuf>,
+    /// The private key of that certificate
+    #[arg(help_heading = SECURITY, long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// The security flavor to use or fail [default: sys, or Kerberos if the export demands it]
+    #[arg(help_heading = SECURITY, long, value_name = "FLAVOR", value_parser = flavor())]
+    sec: Option<Flavor>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -102,6 +121,14 @@ impl ConnectionArgs {
         options.connections = self.connections;
         options.calls_max = self.max_calls;
         options.always_pad = self.xdr_padding == Padding::Always;
+        options.server_key = self.server_key;
+        options.clear_rdma = self.clear_rdma;
+        // A mount changes its directory before it is done with these.
+        let absolute = |file: &Option<PathBuf>| file.as_ref().map(path::absolute).transpose();
+        options.tls_ca = absolute(&self.tls_ca)?;
+        options.tls_cert = absolute(&self.tls_cert)?;
+        options.tls_key = absolute(&self.tls_key)?;
+        options.sec = self.sec;
         Ok(options)
     }
 }
@@ -114,6 +141,11 @@ fn version() -> impl TypedValueParser<Value = Version> {
     })
 }
 
+fn flavor() -> impl TypedValueParser<Value = Flavor> {
+    PossibleValuesParser::new(["sys", "krb5", "krb5i", "krb5p"])
+        .try_map(|name| Flavor::named(&name).ok_or("no such flavor"))
+}
+
 fn connections() -> impl TypedValueParser<Value = usize> {
     RangedU64ValueParser::new().range(1..=Options::CONNECTIONS_MAX as u64)
 }
@@ -121,3 +153,5 @@ fn connections() -> impl TypedValueParser<Value = usize> {
 fn port() -> impl TypedValueParser<Value = u16> {
     value_parser!(u16).range(1..)
 }
+
+const SECURITY: &str = "Security options";

@@ -9,6 +9,7 @@ mod connection_args;
 mod cp;
 mod df;
 mod du;
+mod key;
 mod limits;
 mod ls;
 mod manual;
@@ -59,6 +60,8 @@ enum Command {
     Serve(serve::Args),
     /// Show the exports, clients and locks of the server on this machine
     Status(status::Args),
+    /// Print your public key, which a colleague gives to `serve --allow-key`
+    Key,
     /// Mount a directory of a server, without root
     Mount(mount::Args),
     /// Save what was written to a mount, and end it
@@ -104,6 +107,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(args) => serve::run(args),
         Command::Status(args) => status::run(args),
+        Command::Key => key::run(),
         Command::Mount(args) => mount::run(args),
         Command::Unmount(args) => mount::unmount::run(&args),
         Command::Ls(command) => command.run(),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use flitfs_client::Url;
-use flitfs_server::IpNet;
+use flitfs_server::{IpNet, User};
 
 /// A URL, whose path need not be UTF-8.
 pub(crate) fn url() -> impl TypedValueParser<Value = Url> {
@@ -79,6 +79,20 @@ fn is_host_name(text: &str) -> bool {
     };
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
     text.bytes().all(is_allowed) && !text.split('.').all(is_number)
+}
+
+/// A user and a group, as `UID:GID`.
+pub(crate) fn user(text: &str) -> Result<User, &'static str> {
+    // The largest value is not an ID: to chown(2) and setresuid(2) it means "no change".
+    let id = |text: &str| text.parse().ok().filter(|&id| id != u32::MAX);
+    text.split_once(':')
+        .and_then(|(uid, gid)| {
+            Some(User {
+                uid: id(uid)?,
+                gid: id(gid)?,
+            })
+        })
+        .ok_or("expected two numeric IDs, such as 1000:1000")
 }
 
 #[cfg(test)]

@@ -52,7 +52,7 @@ impl<C: Command> WithServer<C> {
         let runtime = builder.enable_all().build()?;
         let result = runtime.block_on(async {
             let mut signals = Signals::stop()?;
-            let capture = self.capture.start(is_opa)?;
+            let capture = self.capture.start(is_opa, session.options.clear_rdma)?;
             let (result, mut caught) = tokio::select! {
                 result = self.command.run(&session) => (result, None),
                 signal = signals.next() => (Ok(()), Some(signal)),

@@ -3,6 +3,8 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use flitfs_server::{Flavor, XprtSec};
+
 /// The arguments of the mount(8) command for an export.
 pub(crate) struct Mount<'a> {
     /// In brackets if it is an IPv6 address.
@@ -12,6 +14,8 @@ pub(crate) struct Mount<'a> {
     pub(crate) netid: &'a str,
     pub(crate) port: u16,
     pub(crate) version: Version,
+    pub(crate) flavor: Flavor,
+    pub(crate) xprtsec: XprtSec,
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +40,7 @@ impl Mount<'_> {
             self.export.as_os_str().as_bytes(),
         ];
         let path = format!("proto={netid}{six},port={port}");
-        let options = match self.version {
+        let mut options = match self.version {
             Version::V3 {
                 mount_port,
                 has_locks,
@@ -46,6 +50,12 @@ impl Mount<'_> {
             }
             Version::V4 { minor } => format!("vers=4.{minor},{path}"),
         };
+        if self.flavor != Flavor::Sys {
+            options += &format!(",sec={}", self.flavor);
+        }
+        if self.xprtsec != XprtSec::None {
+            options += &format!(",xprtsec={}", self.xprtsec.name());
+        }
         format!(
             "sudo mount -t nfs -o {options} {} /mnt",
             quote(source.concat())

@@ -57,6 +57,12 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         gid: int | None = None,
         timeout: float | None = None,
         connections: int | None = None,
+        server_key: str | None = None,
+        clear_rdma: bool = False,
+        tls_ca: StrPath | None = None,
+        tls_cert: StrPath | None = None,
+        tls_key: StrPath | None = None,
+        sec: Literal["sys", "krb5", "krb5i", "krb5p"] | None = None,
         auto_mkdir: bool = False,
         **fsspec_options: object,
     ) -> None:
@@ -81,6 +87,12 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 "gid": gid,
                 "timeout": timeout,
                 "connections": connections,
+                "server_key": server_key,
+                "clear_rdma": clear_rdma,
+                "tls_ca": tls_ca,
+                "tls_cert": tls_cert,
+                "tls_key": tls_key,
+                "sec": sec,
             }
         )
         self._tree = RemoteTree(self._servers)

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fmt::Display;
 
 use flitfs_client::{Cause, Error};
+use flitfs_rpc::{self as rpc, tls};
 use pyo3::PyErr;
 use pyo3::exceptions::PyOSError;
 
@@ -66,7 +67,37 @@ fn advice(cause: &Cause) -> Option<&'static str> {
         Cause::Denied(0) => {
             "check the owner and mode on the server, which usually squashes root to nobody"
         }
-        Cause::Denied(_) => "check the owner and mode on the server, or the options uid and gid",
+        Cause::Denied(_) => {
+            "check the owner and mode on the server, or the options uid and gid; with a key or \
+             Kerberos, the server decides who you are"
+        }
+        Cause::WrongSecurity { .. } => "give sec, or tls_ca (and for mtls, tls_cert and tls_key)",
+        Cause::NeedsKey => "leave out tls_ca and sec",
+        Cause::KeyRefused(_) => "ask its owner to give that key to `flitfs serve --allow-key`",
+        Cause::UnknownServerKey(_) => {
+            "if `flitfs key` prints the same for the user who runs the server, give it as server_key"
+        }
+        Cause::ServerKeyChanged { shown: Some(_), .. } => {
+            "if its owner confirms the new key, give it as server_key"
+        }
+        Cause::ServerKeyChanged { shown: None, .. } => {
+            "if it no longer uses keys, remove that file"
+        }
+        Cause::RdmaLacksTls { has_keys: true } => {
+            "use transport='tcp', or, if nobody else can read the fabric, clear_rdma=True"
+        }
+        Cause::RdmaLacksTls { has_keys: false } => "use transport='tcp'",
+        Cause::NoClearRdma(_) => "use transport='tcp', or have it served with --clear-rdma",
+        Cause::Rpc(error) => match error.root_cause() {
+            rpc::Error::Kerberos(error) | rpc::Error::TicketRejected(error) => {
+                error.kind().cure()?
+            }
+            rpc::Error::Tls(tls::Error::WrongName { .. }) => "use one of those names in the URL",
+            rpc::Error::Tls(tls::Error::UnknownIssuer) => {
+                "give tls_ca the authority that has signed it"
+            }
+            _ => return None,
+        },
         _ => return None,
     })
 }

@@ -1,9 +1,10 @@
 //! How to connect, from Python's keywords.
 
 use std::num::NonZeroU16;
+use std::path::{self, PathBuf};
 use std::time::Duration;
 
-use flitfs_client::{Transport, Version};
+use flitfs_client::{Flavor, Transport, Version};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -29,6 +30,12 @@ impl Options {
                 value
                     .extract::<u32>()
                     .map_err(|_| wrong("give an ID as a number"))
+            };
+            let file = || {
+                let path = value
+                    .extract::<PathBuf>()
+                    .map_err(|_| wrong("give a path"))?;
+                PyResult::Ok(Some(path::absolute(path)?))
             };
             match name.as_str() {
                 "transport" if value.eq("auto")? => {}
@@ -58,6 +65,23 @@ impl Options {
                     let seconds = seconds.filter(|&it| it > 0.0 && it <= TIMEOUT_SECONDS_MAX);
                     let wrong = || wrong("give seconds, above 0 and up to 1e9");
                     options.timeout = Duration::from_secs_f64(seconds.ok_or_else(wrong)?);
+                }
+                "server_key" => {
+                    let key = value.to_string().parse();
+                    options.server_key =
+                        Some(key.map_err(|_| wrong("give what `flitfs key` prints"))?);
+                }
+                "clear_rdma" => {
+                    options.clear_rdma =
+                        value.extract().map_err(|_| wrong("give True or False"))?;
+                }
+                "tls_ca" => options.tls_ca = file()?,
+                "tls_cert" => options.tls_cert = file()?,
+                "tls_key" => options.tls_key = file()?,
+                "sec" => {
+                    let named = Flavor::named(&value.to_string()).filter(|&it| it != Flavor::None);
+                    options.sec =
+                        Some(named.ok_or_else(|| wrong("give sys, krb5, krb5i or krb5p"))?);
                 }
                 _ => return Err(PyTypeError::new_err(format!("{name:?} is not an option"))),
             }

@@ -48,9 +48,10 @@ pub(super) fn run(args: &Args, lifetime: Lifetime) -> Result<()> {
     builder.worker_threads(options.connections.clamp(1, cores));
     let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(async {
-        let _capture = args
-            .capture
-            .start(options.transport == Some(Transport::Opa))?;
+        let _capture = args.capture.start(
+            options.transport == Some(Transport::Opa),
+            options.clear_rdma,
+        )?;
         let daemon = Daemon {
             args,
             signals: lifetime.signals()?,

@@ -61,12 +61,9 @@ impl Log {
 
 /// Where the log for the mount point `dir` may be, with the best place first.
 fn paths(dir: &Path) -> impl Iterator<Item = PathBuf> {
-    let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from);
-    let state = state.filter(|state| state.is_absolute());
-    let state = state.or_else(|| Some(env::home_dir()?.join(".local/state")));
     let temporary = env::temp_dir().join(format!("flitfs-mounts-{}", geteuid().as_raw()));
     let dirs = [
-        state.map(|state| state.join("flitfs/mounts")),
+        flitfs_runtime::state_dir().map(|state| state.join("mounts")),
         Some(temporary),
     ];
     let name = file_name(dir);

@@ -12,13 +12,26 @@ pub(super) fn summary(check: &Check) -> String {
         };
     }
     match &check.error {
+        // That advice is the cure.
+        _ if check
+            .status
+            .problem()
+            .is_some_and(|it| it.remedy == Remedy::FixSecurity) =>
+        {
+            check.summary.clone()
+        }
         Some(cause) => crate::advice::append(&check.summary, cause),
         None => check.summary.clone(),
     }
 }
 
 /// What to do about each of the causes that a problem may have.
-pub(super) fn cure(problem: &Problem) -> String {
+pub(super) fn cure(check: &Check, problem: &Problem) -> String {
+    if problem.remedy == Remedy::FixSecurity
+        && let Some(advice) = check.error.as_deref().and_then(crate::advice::advice)
+    {
+        return advice;
+    }
     let mut text = remedy(problem.remedy);
     for &other in &problem.alternatives {
         text += &format!(". Or else {other}: {}", remedy_for_alternative(other));
@@ -112,7 +125,7 @@ fn remedy(remedy: Remedy) -> String {
              --secure), or start flitfs serve with --trust-rdma"
                 .into()
         }
-        Remedy::AllowAuthSys => "add sec=sys to the export for this client".into(),
+        Remedy::FixSecurity => "see the error, and the server's log".into(),
         Remedy::CheckOwnerAndMode => {
             "check the owner and mode on the server, or give --uid and --gid".into()
         }

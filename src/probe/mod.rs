@@ -11,6 +11,7 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use flitfs_client::probe::{Check, Fact, Probe, Problem, Report, Status, Step, Verdict, Working};
 use flitfs_client::{Transport, Url, UrlError, Version};
+use flitfs_server::XprtSec;
 use serde_json::{Map, Value, json};
 
 use crate::session::{Command, Session};
@@ -151,7 +152,7 @@ fn broken(f: &mut Formatter, check: &Check) -> fmt::Result {
             advice::summary(check)
         ),
     )?;
-    wrapped(f, "  To do: ", &advice::cure(problem))
+    wrapped(f, "  To do: ", &advice::cure(check, problem))
 }
 
 /// One check, or several in a row that were skipped for the same reason.
@@ -174,7 +175,7 @@ fn row(f: &mut Formatter, run: &[Check]) -> fmt::Result {
         wrapped(
             f,
             &format!("{:>indent$}", "to do: "),
-            &advice::cure(problem),
+            &advice::cure(check, problem),
         )?;
     }
     Ok(())
@@ -232,6 +233,8 @@ fn mount_command(working: &Working) -> String {
         host: &host,
         export: &working.export,
         netid: "rdma",
+        flavor: working.flavor,
+        xprtsec: XprtSec::None,
         port: working.addr.port(),
         version: match (working.nfs_version, working.mount_port) {
             (Version::V3, Some(mount_port)) => shell::Version::V3 {
@@ -282,7 +285,7 @@ fn check_to_json(check: &Check) -> Value {
         "summary": advice::summary(check),
         "cause": problem.map(|problem| problem.cause.name()),
         "alternatives": alternatives.map(|cause| cause.name()).collect::<Vec<_>>(),
-        "cure": problem.map(advice::cure),
+        "cure": problem.map(|problem| advice::cure(check, problem)),
         "facts": facts.collect::<Map<_, _>>(),
     })
 }

@@ -151,7 +151,7 @@ impl ProviderArgs {
     }
 
     pub(super) fn start_capture(&self) -> Result<Option<Capture>> {
-        self.capture.start(self.provider() == Provider::Opa)
+        self.capture.start(self.provider() == Provider::Opa, false)
     }
 
     /// The option that sets the provider's UDP port.

@@ -21,6 +21,11 @@ pub(super) static FOR_DIRECTORY: Advice = Advice {
     foreign_handle: "mount again, or serve with the earlier --state-dir",
     tcp_is_off: "use RDMA, or add tcp to --transport",
     unusable_state_dir: NAME_ANOTHER_STATE_DIR,
+    unknown_key: |key| format!("to let it in, add --allow-key {key}"),
+    no_keytab: "add --keytab",
+    no_certificate: "add --tls-cert and --tls-key",
+    no_authority: "add --tls-ca",
+    rdma_with_keys: "use flitfs's own client, with --clear-rdma",
 };
 
 /// What the log advises when a client of `flitfs serve --exports FILE` is refused.
@@ -34,6 +39,11 @@ pub(super) static FOR_EXPORTS_FILE: Advice = Advice {
     foreign_handle: FOR_DIRECTORY.foreign_handle,
     tcp_is_off: FOR_DIRECTORY.tcp_is_off,
     unusable_state_dir: NAME_ANOTHER_STATE_DIR,
+    unknown_key: FOR_DIRECTORY.unknown_key,
+    no_keytab: FOR_DIRECTORY.no_keytab,
+    no_certificate: FOR_DIRECTORY.no_certificate,
+    no_authority: FOR_DIRECTORY.no_authority,
+    rdma_with_keys: FOR_DIRECTORY.rdma_with_keys,
     ..*Advice::EXPORTS_FILE
 };
 
@@ -75,6 +85,13 @@ fn advice(error: &StartError) -> Option<&'static str> {
     Some(match (error, error.kind()) {
         (StartError::ClientRecords(cause), _) => state_advice(cause.get_ref()?.downcast_ref()?)?,
         (StartError::NobodyAllowed { .. }, _) => "name the clients with --allow HOST|CIDR",
+        (StartError::KeysNotRequired, _) => {
+            "--clear-rdma needs --allow-key, or --listen without --allow"
+        }
+        (StartError::KeyUser(_), _) => "give it to --allow-key only once",
+        (StartError::TlsNeedsTcp, _) => {
+            "serve tcp; RDMA beside it needs --clear-rdma with keys, or none in --xprtsec"
+        }
         (StartError::VerbsAllowsNobody, _) => {
             "give --listen the device's address, and name the clients with --allow"
         }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use flitfs_server::{Builder, IpNet, Lid, Provider, Server, Squash, Transport, User};
 
 use super::advice;
+use super::security::SecurityArgs;
 use crate::parse;
 
 #[derive(clap::Args)]
@@ -29,7 +30,7 @@ pub(crate) struct Args {
     /// Also serve the FUSE mounts below DIR that are private to their owner, such as sshfs
     #[arg(long)]
     pub(super) crossmnt: bool,
-    /// Let in this host or network, and trust every user there; may be repeated
+    /// Let in this host or network, and trust every user there unless keys are required; may be repeated
     #[arg(long, value_name = "HOST|CIDR", value_parser = parse::allowed, value_delimiter = ',')]
     pub(super) allow: Vec<parse::Allowed>,
     /// Keep the key and the index of file handles here
@@ -42,7 +43,7 @@ pub(crate) struct Args {
     #[arg(long)]
     all_squash: bool,
     /// The squash user [default: nobody under a root server, otherwise the serving user]
-    #[arg(long, value_name = "UID:GID", value_parser = parse_user)]
+    #[arg(long, value_name = "UID:GID", value_parser = parse::user)]
     squash_to: Option<User>,
     /// Demand a source port below 1024, which shuts RDMA out unless --trust-rdma is given
     #[arg(long)]
@@ -65,7 +66,7 @@ pub(crate) struct Args {
     /// Write the bound ports to this file, as JSON, once clients can connect
     #[arg(long, value_name = "FILE")]
     pub(super) ready_file: Option<PathBuf>,
-    /// Listen on this address; any but loopback needs --allow or --exports [default: 127.0.0.1 and ::1]
+    /// Listen on this address; without --allow or --exports, only allowed keys get in [default: 127.0.0.1 and ::1]
     #[arg(help_heading = CONNECTION, long, value_name = "ADDR")]
     listen: Vec<IpAddr>,
     /// Port of NFS, MOUNT and the lock service; 0 takes any free one
@@ -94,6 +95,8 @@ pub(crate) struct Args {
     no_rpcbind: bool,
     #[command(flatten, next_help_heading = CONNECTION)]
     pub(super) capture: crate::capture::Args,
+    #[command(flatten)]
+    pub(super) security: SecurityArgs,
 }
 
 impl Args {
@@ -140,6 +143,19 @@ impl Args {
             }));
         }
         builder
+    }
+
+    /// Whether only holders of an allowed key get in. That is so unless the options say whom else to
+    /// trust, or the server stays on this machine.
+    pub(super) fn requires_keys(&self) -> bool {
+        let security = &self.security;
+        let names_clients = !self.allow.is_empty() || self.exports.is_some();
+        let has_other_proof = security.tls_cert.is_some() || security.keytab.is_some();
+        let is_exposed = self
+            .listen
+            .iter()
+            .any(|ip| !ip.to_canonical().is_loopback());
+        !security.allow_key.is_empty() || is_exposed && !names_clients && !has_other_proof
     }
 
     pub(super) fn allowed_networks(&self) -> impl Iterator<Item = IpNet> {
@@ -194,19 +210,6 @@ enum ServedTransport {
 
 fn parse_size(text: &str) -> anyhow::Result<usize> {
     Ok(parse::size(text)?.try_into()?)
-}
-
-fn parse_user(text: &str) -> Result<User, &'static str> {
-    // The largest value is not an ID: to chown(2) and setresuid(2) it means "no change".
-    let id = |text: &str| text.parse().ok().filter(|&id| id != u32::MAX);
-    text.split_once(':')
-        .and_then(|(uid, gid)| {
-            Some(User {
-                uid: id(uid)?,
-                gid: id(gid)?,
-            })
-        })
-        .ok_or("expected two numeric IDs, such as 1000:1000")
 }
 
 const CONNECTION: &str = "Connection options";

@@ -5,8 +5,10 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use flitfs_server::tls::PublicKey;
 use flitfs_server::{
-    Announcement, Exports, IpNet, Lid, LockService, OpaConfig, Provider, Server, Squash, User,
+    Announcement, Exports, Flavor, IpNet, Lid, LockService, OpaConfig, Provider, Server, Squash,
+    User, XprtSec,
 };
 
 use super::advice;
@@ -55,6 +57,9 @@ impl Display for Banner<'_> {
 
         let allowed = Vec::from_iter(self.args.allowed_networks());
         let host = Host::new(self.server.addresses(), &allowed);
+        if let Some(key) = self.server.public_key() {
+            return self.write_key_commands(f, &host, key);
+        }
         writeln!(f, "\nTo use it:")?;
         let ports = self.server.ports();
         let command = self.list_command(&host);
@@ -86,7 +91,7 @@ impl Banner<'_> {
         writeln!(f, "  users:    {}", self.users())?;
         writeln!(f, "  writers:  {}", self.writers(acts_as_caller))?;
         let (reachable, unreachable) = self.allowed_by_reach();
-        if !reachable.is_empty() {
+        if !reachable.is_empty() && self.server.trusts_callers() {
             writeln!(f, "{AUTH_SYS_WARNING}")?;
         }
         write_unreachable(f, &unreachable)
@@ -121,7 +126,7 @@ impl Banner<'_> {
                 f,
                 "Only this machine can connect; to serve others, add --listen ADDR or --listen ::"
             )?;
-        } else {
+        } else if self.server.trusts_callers() {
             writeln!(f, "{AUTH_SYS_WARNING}")?;
         }
         write_unreachable(f, &self.server.unreachable_clients(exports))?;
@@ -131,6 +136,14 @@ impl Banner<'_> {
     fn write_listeners(&self, f: &mut Formatter) -> fmt::Result {
         let addresses = list(self.server.addresses());
         writeln!(f, "  on:       {addresses}: {}", self.ports())?;
+        if let Some(own) = self.server.public_key() {
+            writeln!(f, "  key:      {own}, yours")?;
+            for (key, User { uid, gid }) in
+                self.args.security.allow_key.iter().filter(|it| it.0 != own)
+            {
+                writeln!(f, "  key:      {key}, as {uid}:{gid}")?;
+            }
+        }
         if let Some(addr) = self.metrics {
             writeln!(f, "  metrics:  http://{addr}/metrics and /health")?;
         }
@@ -146,6 +159,7 @@ impl Banner<'_> {
 
     fn is_secure(&self) -> bool {
         match self.source {
+            _ if !self.server.trusts_callers() => false,
             Source::Directory { .. } => self.args.secure,
             Source::Exports { exports, .. } => exports.has_secure(),
         }
@@ -165,6 +179,29 @@ impl Banner<'_> {
         .unwrap_or(Path::new("/"))
     }
 
+    /// The flavor and the kind of connection to use for the first export.
+    fn security(&self) -> (Flavor, XprtSec) {
+        let preferred = self.server.preferred_security(self.first_export());
+        preferred.unwrap_or((Flavor::Sys, XprtSec::None))
+    }
+
+    /// The kernel's client has no keys, so only flitfs's own commands are shown.
+    fn write_key_commands(&self, f: &mut Formatter, host: &Host, own: PublicKey) -> fmt::Result {
+        let url = self.url(host);
+        let mut rdma = String::new();
+        if self.args.security.clear_rdma {
+            writeln!(f, "{CLEAR_RDMA_WARNING}")?;
+            rdma += " --clear-rdma";
+        }
+        writeln!(f, "\nTo use it, wherever your home directory is the same:")?;
+        writeln!(f, "  flitfs ls {url}{rdma}\n  flitfs mount {url} DIR{rdma}")?;
+        writeln!(
+            f,
+            "Elsewhere, or as a colleague, once --allow-key has what `flitfs key` prints there:"
+        )?;
+        writeln!(f, "  flitfs ls {url}{rdma} --server-key {own}")
+    }
+
     fn write_mount_commands(&self, f: &mut Formatter, host: &Host) -> fmt::Result {
         let ports = self.server.ports();
         // Linux refuses RDMA on loopback, and sends RoCE only to the standard UDP port.
@@ -174,9 +211,10 @@ impl Banner<'_> {
             _ => true,
         };
         let is_mountable = self.server.providers().iter().any(is_standard) && !host.is_loopback;
+        let security = self.security();
         let rdma = ports
             .rdma
-            .filter(|_| is_mountable && !self.refuses_rdma())
+            .filter(|_| is_mountable && !self.refuses_rdma() && security.1 == XprtSec::None)
             .map(|port| ("rdma", port));
         let tcp = self.args.serves_tcp().then_some(("tcp", ports.tcp));
 
@@ -185,7 +223,7 @@ impl Banner<'_> {
             writeln!(
                 f,
                 "  {}",
-                host.mount_command(Path::new("/"), netid, port, version)
+                host.mount_command(Path::new("/"), netid, port, version, security)
             )?;
         }
         if let Some((netid, port)) = rdma.or(tcp) {
@@ -202,7 +240,11 @@ impl Banner<'_> {
                 )?,
             }
             let export = self.first_export();
-            writeln!(f, "  {}", host.mount_command(export, netid, port, version))?;
+            writeln!(
+                f,
+                "  {}",
+                host.mount_command(export, netid, port, version, security)
+            )?;
         }
         Ok(())
     }
@@ -244,13 +286,24 @@ impl Banner<'_> {
     }
 
     fn clients(&self) -> String {
+        let (networks, _) = self.allowed_by_reach();
+        if self.server.public_key().is_some() {
+            let hosts = match &networks[..] {
+                [] if self.args.allow.is_empty() => "any host".to_owned(),
+                [] => "this machine".to_owned(),
+                networks => format!("this machine and {}", list(networks)),
+            };
+            return format!("holders of those keys, over TLS, on {hosts}");
+        }
         let mut clients = match User::current().uid {
             0 => "root on this machine".to_owned(),
             uid => format!("root and user {uid} on this machine"),
         };
-        let (networks, _) = self.allowed_by_reach();
         if !networks.is_empty() {
             clients += &format!(", and everyone on {}", list(&networks));
+        }
+        if self.security().1 != XprtSec::None {
+            clients += "; over TLS only";
         }
         if self.args.secure {
             clients += "; over TCP, from privileged ports only";
@@ -260,7 +313,17 @@ impl Banner<'_> {
 
     fn users(&self) -> String {
         let User { uid, gid } = self.server.squash_user();
+        let is_keyed = self.server.public_key().is_some();
         match self.args.squash() {
+            Squash::None | Squash::Root if is_keyed => {
+                "each key counts as one user, whatever its calls claim".to_owned()
+            }
+            Squash::None | Squash::Root
+                if !self.server.trusts_callers() && self.args.security.keytab.is_some() =>
+            {
+                "a Kerberos principal counts as the local user of its name, or else as nobody"
+                    .to_owned()
+            }
             Squash::None => "everyone counts as who they claim to be, root included".to_owned(),
             Squash::Root => format!("root counts as {uid}:{gid}, others as who they claim to be"),
             Squash::All => format!("everyone counts as {uid}:{gid}"),
@@ -283,17 +346,30 @@ impl Banner<'_> {
         }
     }
 
+    /// The URL of the first export, quoted.
+    fn url(&self, host: &Host) -> String {
+        let port = port_unless_default(TCP_PORT, ":", Some(self.server.ports().tcp));
+        let server = format!("nfs://{}{port}", host.name);
+        shell::quote(
+            [
+                server.as_bytes(),
+                self.first_export().as_os_str().as_bytes(),
+            ]
+            .concat(),
+        )
+    }
+
     fn list_command(&self, host: &Host) -> String {
         let ports = self.server.ports();
-        let url = format!(
-            "nfs://{}{}",
-            host.name,
-            port_unless_default(TCP_PORT, ":", Some(ports.tcp))
-        );
+        let tls = match self.security().1 {
+            XprtSec::None => "",
+            XprtSec::Tls => " --tls-ca FILE",
+            XprtSec::Mtls => " --tls-ca FILE --tls-cert FILE --tls-key FILE",
+        };
         format!(
-            "{}flitfs ls {}{}{}",
+            "{}flitfs ls {}{}{}{tls}",
             if self.is_secure() { "sudo " } else { "" },
-            shell::quote([url.as_bytes(), self.first_export().as_os_str().as_bytes()].concat()),
+            self.url(host),
             port_unless_default(RDMA_PORT, " --rdma-port ", ports.rdma),
             port_unless_default(ROCE_UDP_PORT, " --udp-port ", ports.udp),
         )
@@ -331,13 +407,22 @@ impl Host {
         }
     }
 
-    fn mount_command(&self, export: &Path, netid: &str, port: u16, version: Version) -> String {
+    fn mount_command(
+        &self,
+        export: &Path,
+        netid: &str,
+        port: u16,
+        version: Version,
+        (flavor, xprtsec): (Flavor, XprtSec),
+    ) -> String {
         let mount = shell::Mount {
             host: &self.name,
             export,
             netid,
             port,
             version,
+            flavor,
+            xprtsec,
         };
         mount.command()
     }
@@ -384,6 +469,7 @@ fn list(items: &[impl Display]) -> String {
 
 const AUTH_SYS_WARNING: &str =
     "Any user of an allowed host can claim any user ID: AUTH_SYS takes a caller's word.";
+const CLEAR_RDMA_WARNING: &str = "RDMA is not encrypted: whoever can read the fabric sees the data, and can act as the user who moves it.";
 
 #[cfg(test)]
 mod tests {
@@ -393,7 +479,13 @@ mod tests {
     fn an_ipv6_mount_names_its_family_and_is_quoted() {
         let host = Host::new(&["2001:db8::1".parse().unwrap()], &[]);
         assert_eq!(
-            host.mount_command(Path::new("/"), "rdma", 20049, Version::V4 { minor: 2 }),
+            host.mount_command(
+                Path::new("/"),
+                "rdma",
+                20049,
+                Version::V4 { minor: 2 },
+                (Flavor::Sys, XprtSec::None)
+            ),
             "sudo mount -t nfs -o vers=4.2,proto=rdma6,port=20049 '[2001:db8::1]:/' /mnt"
         );
         assert_eq!(
@@ -404,7 +496,8 @@ mod tests {
                 Version::V3 {
                     mount_port: 2049,
                     has_locks: false
-                }
+                },
+                (Flavor::Sys, XprtSec::None)
             ),
             "sudo mount -t nfs -o vers=3,proto=rdma6,port=20049,mountproto=tcp6,mountport=2049,\
              nolock '[2001:db8::1]:/' /mnt"

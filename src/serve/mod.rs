@@ -6,6 +6,7 @@ mod banner;
 mod exports;
 mod monitor;
 mod ready_file;
+mod security;
 mod served;
 mod shutdown;
 mod status;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use flitfs_client::Capture;
 use flitfs_server::fs::{LocalFs, PrivateMounts, SharedState, StateDir};
-use flitfs_server::{AnnounceError, Announcement, Builder, Exports, Server};
+use flitfs_server::{AnnounceError, Announcement, Builder, Exports, Server, tls};
 use parking_lot::Mutex;
 use sd_notify::NotifyState;
 
@@ -44,16 +45,20 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .build()?;
     let _entered = runtime.enter();
     let args = Arc::new(args);
-    let (stop_signals, reload_signals) = if args.exports.is_some() {
-        (Signals::stop_without_hangup()?, Some(Signals::reload()?))
-    } else {
-        (Signals::stop()?, None)
-    };
+    let (stop_signals, reload_signals) =
+        if args.exports.is_some() || args.security.tls_cert.is_some() {
+            (Signals::stop_without_hangup()?, Some(Signals::reload()?))
+        } else {
+            (Signals::stop()?, None)
+        };
     let mut shutdown = Shutdown::new(stop_signals);
 
     args.check()?;
-    let builder = args.builder();
-    if args.exports.is_none() {
+    let has_exports_file = args.exports.is_some();
+    let (builder, tls) =
+        args.security
+            .apply(args.builder(), args.requires_keys(), has_exports_file)?;
+    if !has_exports_file {
         // Report bad options before the state directory is made. The back end is not open yet, so
         // assume that it can act as any user.
         let lenient = builder.clone().acts_as_caller(true);
@@ -95,8 +100,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     };
     let server = Arc::new(Mutex::new(Some(server)));
     let reloading = async {
-        match reload_signals.zip(args.exports.as_deref()) {
-            Some((signals, file)) => reload_at_each(signals, file, &server).await,
+        match reload_signals {
+            Some(signals) => reload_at_each(signals, args.exports.as_deref(), tls, &server).await,
             None => std::future::pending().await,
         }
     };
@@ -112,14 +117,31 @@ pub(crate) fn run(args: Args) -> Result<()> {
     runtime.block_on(shutdown.finish(server, &stalls))
 }
 
-/// Reloads the exports at each signal. All the signals that arrive during a reload cause one more.
-async fn reload_at_each(mut signals: Signals, file: &Path, server: &ServerSlot) -> Infallible {
+/// Reloads the certificate and the exports file at each signal. All the signals that arrive during a
+/// reload cause one more.
+async fn reload_at_each(
+    mut signals: Signals,
+    file: Option<&Path>,
+    tls: Option<tls::Server>,
+    server: &ServerSlot,
+) -> Infallible {
     loop {
         signals.next().await;
         notify(NotifyState::Reloading);
-        let file = file.to_owned();
+        let file = file.map(Path::to_owned);
+        let tls = tls.clone();
         let server = server.clone();
-        if let Err(error) = run_detached(move || exports::reload(&file, &server)).await {
+        let reload = move || {
+            match tls.as_ref().map(tls::Server::reload) {
+                Some(Ok(())) => tracing::info!("reloaded the certificates"),
+                Some(Err(error)) => tracing::error!("keeping the old certificates: {error}"),
+                None => {}
+            }
+            if let Some(file) = file {
+                exports::reload(&file, &server);
+            }
+        };
+        if let Err(error) = run_detached(reload).await {
             tracing::error!("cannot reload: {error}");
         }
         notify(NotifyState::Ready);
@@ -156,7 +178,9 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
     }
     let fs = open_directory(&dir, state, args.crossmnt).with_context(cannot_serve)?;
     let acts_as_caller = fs.acts_as_caller();
-    let capture = args.capture.start(args.serves_opa())?;
+    let capture = args
+        .capture
+        .start(args.serves_opa(), args.security.clear_rdma)?;
     let state_dir = args.state_dir.clone();
     let writable = args.rw;
     let crossmnt = args.crossmnt;
@@ -202,7 +226,9 @@ fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started>
     let state = SharedState::open(args.state_dir.as_deref()).map_err(explain_state)?;
     report_key(Some(state.path()), state.key_is_new());
     let state_dir = Some(state.path().canonicalize()?);
-    let capture = args.capture.start(args.serves_opa())?;
+    let capture = args
+        .capture
+        .start(args.serves_opa(), args.security.clear_rdma)?;
     let server = builder.start_exports(&exports, state).map_err(explain)?;
     let file = file.to_owned();
     let exports = exports::served(&server);

@@ -20,6 +20,7 @@ fn help_shows_a_commands_own_options_before_the_connections() {
         let (own, connection) = help
             .split_once("\nConnection options:\n")
             .unwrap_or((&help, ""));
+        let connection = connection.split("\nSecurity options:\n").next().unwrap();
         for option in options(own) {
             assert!(
                 !CONNECTION_OPTIONS.contains(&option),

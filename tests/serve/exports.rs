@@ -24,7 +24,7 @@ fn check_prints_the_exports_or_every_error_and_makes_nothing() {
         "{table}"
     );
 
-    home.write_exports("~/data *(sec=krb5) ::1\n\n~/lost *\n");
+    home.write_exports("~/data *(sec=des) ::1\n\n~/lost *\n");
     let (succeeded, table, errors) = check();
     let errors = errors.lines().filter(|line| !line.contains("warning"));
     let places: Vec<_> = errors.map(|line| &line[..17]).collect();
@@ -200,7 +200,7 @@ impl Home {
         self.await_log(awaited);
     }
 
-    fn await_log(&self, awaited: &str) {
+    pub(crate) fn await_log(&self, awaited: &str) {
         wait_until(|| self.read("log").contains(awaited));
     }
 

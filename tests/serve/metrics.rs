@@ -39,9 +39,13 @@ fn the_counters_match_a_known_transfer() {
             assert!(all[&series("_duration_seconds_sum", name)] > 0.0);
         }
         let lookups = series("_errors_total", "LOOKUP");
-        // Without MOUNT, the client first looks whether the path leads into a `secure` export.
-        let looks_first = transport != "tcp" && version != "3";
-        let count = if looks_first { 2.0 } else { 1.0 };
+        // Without MOUNT, the client first looks whether the path leads into an export that
+        // demands another flavor, and over RDMA also whether it leads into a `secure` one.
+        let count = match (version, transport) {
+            ("3", _) => 1.0,
+            (_, "tcp") => 2.0,
+            _ => 3.0,
+        };
         assert_eq!(all[&lookups] - before[&lookups], count, "{options}");
 
         let of_transport = |name: &str| all[&format!(r#"{name}{{transport="{transport}"}}"#)];

@@ -17,7 +17,7 @@ use crate::home::Home;
 use crate::raw_rpc::procedure;
 
 #[derive(Clone)]
-pub(crate) struct Nfs3Client(Client);
+pub(crate) struct Nfs3Client(pub(crate) Client);
 
 impl Nfs3Client {
     /// Connects and makes a NULL call, whose reply brings an RDMA client its credits.

@@ -185,7 +185,6 @@ fn a_server_that_cannot_start_says_why_and_gives_advice() {
     let port = taken.local_addr().unwrap().port().to_string();
     for (options, advice) in [
         (&["--port", &port][..], "choose another with --port"),
-        (&["--listen", "0.0.0.0"], "with --allow"),
         (
             &["--allow", "192.0.2"],
             "expected a host name, an IP address",

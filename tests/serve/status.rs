@@ -94,6 +94,7 @@ async fn each_client_is_shown_with_its_version_its_transport_and_what_it_holds()
     let expected = json!({
         "id": null, "address": "127.0.0.1", "name": null, "version": "3", "transports": ["iwarp"],
         "expired": false, "opens": [], "locks": [], "delegations": [],
+        "security": ["none"], "principal": null,
     });
     assert_eq!(*v3, expected);
     assert_eq!(

@@ -50,24 +50,20 @@ impl ConnectedServer {
             );
             return Err(io::Error::new(ErrorKind::InvalidInput, why).into());
         }
-        let (dialer, connection) = Dialer::reach(url, options, CONNECT_TIMEOUT).await?;
-        let start = Instant::now();
-        let discovery = Discovery::run(&dialer, &connection, url.path()).await?;
-        let tcp = Self {
-            dialer,
-            transport: Transport::Tcp,
-            connection,
-            lease: None,
+        let (mut dialer, mut connection) = Dialer::reach(url, options, CONNECT_TIMEOUT).await?;
+        let (server, mount) = loop {
+            match Self::mount_first(dialer.clone(), connection, url.path()).await {
+                Ok(mounted) => break mounted,
+                Err(cause) => connection = dialer.strengthen(cause).await?,
+            }
         };
-        let chosen = tcp.choose(&discovery, start.elapsed()).await;
-        let (server, mount) = chosen.map_err(|cause| discovery.best_error(cause))?;
         if let Err(cause) = server.connect_further().await {
             server.close().await;
             return Err(cause);
         }
         if options.hard {
             let log = Arc::new(rpc::client::OutageLog::new(server.addr()));
-            for (rpc, _) in server.connection.all() {
+            for rpc in server.connection.clients() {
                 rpc.make_hard(log.clone());
             }
         }
@@ -79,6 +75,29 @@ impl ConnectedServer {
             server.addr(),
         );
         Ok((server, mount))
+    }
+
+    /// Finds the export through the TCP `connection`, and mounts it over the best transport.
+    async fn mount_first(
+        dialer: Dialer,
+        connection: Connection,
+        path: &Path,
+    ) -> Result<(Self, Mount), Cause> {
+        let start = Instant::now();
+        let discovery = Discovery::run(&dialer, &connection, path).await?;
+        let tcp = Self {
+            dialer,
+            transport: Transport::Tcp,
+            connection,
+            lease: None,
+        };
+        let chosen = tcp.choose(&discovery, start.elapsed()).await;
+        chosen.map_err(|cause| discovery.best_error(cause))
+    }
+
+    /// A further TCP connection, whatever carries the calls.
+    pub(crate) async fn connect_tcp(&self) -> Result<(&Dialer, Connection), Cause> {
+        Ok((&self.dialer, self.dialer.tcp(self.addr().port()).await?))
     }
 
     /// Mounts a further export, for use on the same connection.
@@ -202,7 +221,11 @@ impl ConnectedServer {
         discovery: &Discovery,
         wait_max: Duration,
     ) -> Option<(Self, Mount)> {
-        if !has_adapter() {
+        let security = &self.dialer.security;
+        if security.has_tls() && !(self.options().clear_rdma && security.own_key().is_some()) {
+            debug!("not using RDMA: it has no TLS");
+            return None;
+        } else if !has_adapter() {
             debug!("not preferring verbs: this host has no RDMA adapter");
             return None;
         }
@@ -249,8 +272,14 @@ impl ConnectedServer {
     async fn mount_on(&self, chosen: &mut Self, discovery: &Discovery) -> Result<Mount, Cause> {
         let transport = chosen.transport;
         let connection = &chosen.connection;
-        let is_rdma = transport != Transport::Tcp;
-        if let Some(export) = discovery.export().filter(|_| is_rdma) {
+        // The server has named its ports over TLS, so they are sure to be its own.
+        let is_joined = connection.control.is_some();
+        if is_joined && self.options().nfs_version == Some(Version::V3) {
+            let why = "RDMA in clear text can only join a session, which version 3 lacks";
+            return Err(io::Error::new(ErrorKind::InvalidInput, why).into());
+        }
+        let is_unproven_rdma = transport != Transport::Tcp && !is_joined;
+        if let Some(export) = discovery.export().filter(|_| is_unproven_rdma) {
             first_calls(
                 transport,
                 v3::check_same_server(&self.connection, connection, export),
@@ -259,13 +288,13 @@ impl ConnectedServer {
         }
         chosen.lease = discovery.lease(connection).await?;
         if let Some(lease) = &chosen.lease
-            && is_rdma
+            && is_unproven_rdma
             && discovery.export().is_none()
         {
             first_calls(transport, lease.check_same_server(&self.connection)).await?;
         }
         let mount = discovery.mount(connection, chosen.lease.as_ref()).await?;
-        if is_rdma && discovery.export().is_none() {
+        if is_unproven_rdma && discovery.export().is_none() {
             discovery.check_rdma_reaches(&mount).await?;
         }
         if let Some(lease) = chosen.lease.take_if(|_| mount.version() == Version::V3) {

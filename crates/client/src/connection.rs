@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep};
 use crate::connection_set::{ConnectionSet, Member};
 use crate::credential::Credential;
 use crate::mtu::{self, MtuWatch};
+use crate::security::Security;
 use crate::task::{RunToCompletion, WAIT_STEPS};
 use crate::{Cause, Options};
 
@@ -29,6 +30,9 @@ pub struct Connection {
     /// The RPC client, which reconnects by itself.
     pub rpc: rpc::client::Client,
     pub(crate) credential: Credential,
+    pub(crate) security: Arc<Security>,
+    /// For RDMA in clear text: the TLS connection that makes the sessions, and has the backchannel.
+    pub(crate) control: Option<rpc::client::Client>,
     /// How long a server may be silent.
     pub(crate) timeout: Duration,
     /// Whether the last call to end timed out.
@@ -50,11 +54,14 @@ impl Connection {
         rpc: rpc::client::Client,
         callbacks: Arc<CallbackDispatcher>,
         credential: Credential,
+        security: Arc<Security>,
         options: &Options,
     ) -> Self {
         Self {
             rpc,
             credential,
+            security,
+            control: None,
             timeout: options.timeout,
             set: Arc::default(),
             count: options.connections,
@@ -168,9 +175,16 @@ impl Connection {
         ));
     }
 
-    /// A clone whose calls all go over the first connection, which has the backchannel.
+    /// The connection that makes the sessions, and has the backchannel.
+    pub(crate) fn first(&self) -> &rpc::client::Client {
+        self.control.as_ref().unwrap_or(&self.rpc)
+    }
+
+    /// A clone whose calls all go over the [first](Self::first) connection.
     pub(crate) fn first_only(&self) -> Self {
         Self {
+            rpc: self.first().clone(),
+            mtu_watch: self.mtu_watch.clone().filter(|_| self.control.is_none()),
             set: Arc::default(),
             ..self.clone()
         }
@@ -183,9 +197,14 @@ impl Connection {
         iter::once((&self.rpc, self.mtu_watch.as_deref())).chain(further)
     }
 
+    /// Every RPC client, the control connection's included.
+    pub(crate) fn clients(&self) -> impl Iterator<Item = &rpc::client::Client> {
+        self.all().map(|(rpc, _)| rpc).chain(&self.control)
+    }
+
     /// Fails the calls under way, and disconnects.
     pub(crate) async fn close(&self) {
-        let closes: Vec<_> = self.all().map(|(rpc, _)| rpc.close()).collect();
+        let closes: Vec<_> = self.clients().map(|rpc| rpc.close()).collect();
         join_all(closes).await;
     }
 
@@ -231,34 +250,42 @@ impl Connection {
         }
     }
 
-    /// Whether this port serves a major version of NFS.
+    /// Whether this port serves a major version of NFS. The call has our credential, so it is here
+    /// that a server says that it wants a key, and that a Kerberos context is established.
     pub async fn serves(&self, version: u32) -> Result<bool, Cause> {
-        Ok(self.null(version).await?.is_some())
+        match self.null(version, self.credential.wire()).await {
+            Ok(_) => Ok(true),
+            Err(rpc::Error::Refused(Refusal::Auth(AuthStatus::TOO_WEAK))) => Err(self
+                .security
+                .own_key()
+                .map_or(Cause::NeedsKey, Cause::KeyRefused)),
+            Err(rpc::Error::Refused(_)) => Ok(false),
+            Err(error) => Err(Cause::Rpc(error)),
+        }
     }
 
     /// The credits that the server grants over RDMA, unless it refuses both versions of NFS.
     pub async fn credits(&self) -> Result<Option<u32>, Cause> {
         for version in [v3::VERSION, v4::VERSION] {
-            if let Some(reply) = self.null(version).await? {
-                return Ok(reply.delivery().map(|delivery| delivery.credits));
+            match self.null(version, &rpc::Credential::None).await {
+                Ok(reply) => return Ok(reply.delivery().map(|delivery| delivery.credits)),
+                Err(rpc::Error::Refused(_)) => {}
+                Err(error) => return Err(Cause::Rpc(error)),
             }
         }
         Ok(None)
     }
 
-    /// Calls NULL of a major version of NFS. Returns `None` if the server refuses the call.
-    async fn null(&self, version: u32) -> Result<Option<Reply>, Cause> {
+    /// Calls NULL of a major version of NFS.
+    async fn null(&self, version: u32, credential: &rpc::Credential) -> Result<Reply, rpc::Error> {
         let null = Procedure {
             program: v3::PROGRAM,
             version,
             number: v3::Null::NUMBER,
         };
-        let size = ReplySize::new(0);
-        match self.rpc.call(null, &rpc::Credential::None, &(), size).await {
-            Ok(reply) => Ok(Some(reply)),
-            Err(rpc::Error::Refused(_)) => Ok(None),
-            Err(error) => Err(Cause::Rpc(error)),
-        }
+        self.rpc
+            .call(null, credential, &(), ReplySize::new(0))
+            .await
     }
 
     /// The cause to report when a call to the NFS program fails with `error`.
@@ -269,7 +296,10 @@ impl Connection {
             }
             rpc::Error::Refused(Refusal::ProcedureUnavailable) => ErrorKind::Unsupported.into(),
             rpc::Error::Refused(Refusal::Auth(AuthStatus::TOO_WEAK)) => {
-                self.port_refusal().unwrap_or(Cause::Rpc(error))
+                let key_refusal = self.security.own_key().map(Cause::KeyRefused);
+                key_refusal
+                    .or(self.port_refusal())
+                    .unwrap_or(Cause::Rpc(error))
             }
             rpc::Error::Closed if self.has_mtu_mismatch() => Cause::LongCallUnanswered,
             error => Cause::Rpc(error),
@@ -283,12 +313,16 @@ impl Connection {
 
     /// The cause to report when the first calls on a connection fail. A server that drops or
     /// rejects those does not admit the client.
-    pub(crate) fn first_call_cause(&self, cause: Cause) -> Cause {
+    pub fn first_call_cause(&self, cause: Cause) -> Cause {
         match cause {
+            // In TLS 1.3 a client's handshake is over before the server has checked its certificate.
+            Cause::Rpc(ref error) if let rpc::Error::Tls(error) = error.root_cause() => {
+                Cause::Rpc(error.clone().into())
+            }
             Cause::Rpc(rpc::Error::Dropped(_) | rpc::Error::Refused(Refusal::Auth(_))) => {
-                Cause::NotAdmitted {
-                    privileged: self.rpc.has_privileged_port(),
-                }
+                let privileged = self.rpc.has_privileged_port() || self.security.has_fixed_user();
+                let key_refusal = self.security.own_key().map(Cause::KeyRefused);
+                key_refusal.unwrap_or(Cause::NotAdmitted { privileged })
             }
             cause => cause,
         }
@@ -297,6 +331,7 @@ impl Connection {
     /// Why a `secure` export would refuse this connection, if it would.
     pub(crate) fn port_refusal(&self) -> Option<Cause> {
         match self.rpc.transport() {
+            _ if self.security.has_fixed_user() => None,
             rpc::Transport::Tcp if self.rpc.has_privileged_port() => None,
             rpc::Transport::Tcp | rpc::Transport::Udp => Some(Cause::NeedsPrivilegedPort),
             rpc::Transport::Rdma(_) => Some(Cause::SecureExport),

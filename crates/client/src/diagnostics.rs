@@ -11,10 +11,11 @@ pub use crate::error::list_exports;
 pub use crate::model::Export;
 use crate::mount::Mount;
 pub use crate::mount::diagnostics::{
-    end_session, inode_by_position_zero, list_by_reply_chunk, read_by_write_chunk,
+    check_security, end_session, inode_by_position_zero, list_by_reply_chunk, read_by_write_chunk,
 };
 pub use crate::mtu::PACKET_BYTES_MAX;
 pub use crate::options::NFS_RDMA_PORT;
+pub use crate::security::Security;
 pub use crate::task::within;
 pub use crate::v3::{ListedExport, MountList, Mountd, ask_rpcbind, check_same_server, own_address};
 use crate::v4::RenewedLease;

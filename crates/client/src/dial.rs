@@ -5,15 +5,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use flitfs_nfs::listeners::{self, Listener};
 use flitfs_rpc as rpc;
-use flitfs_rpc::client::{Client, Config, Padding};
+use flitfs_rpc::client::{Client, Config, Padding, ReplySize};
 use flitfs_runtime::canonical;
 use rustix::process;
 use tracing::debug;
 
-use crate::connection::{CallbackDispatcher, Connection};
+use crate::connection::{CallbackDispatcher, Connection, decode};
 use crate::credential::Credential;
 use crate::mtu::MtuWatch;
+use crate::security::Security;
 use crate::{Cause, Options, Transport, Url};
 
 /// One address of a server, and how to connect to it.
@@ -23,6 +25,8 @@ pub struct Dialer {
     pub addr: SocketAddr,
     /// The options for each connection.
     pub options: Options,
+    /// The security of the connections to NFS. Other services, such as rpcbind, get none.
+    pub security: Arc<Security>,
 }
 
 impl Dialer {
@@ -30,27 +34,15 @@ impl Dialer {
         self.dial(Transport::Tcp, port, CONNECT_TIMEOUT).await
     }
 
-    /// Connects to `port` over `transport`, within `wait_max`.
+    /// Connects to `port` over `transport`, within `wait_max`. A server with keys names its RDMA port
+    /// itself.
     pub async fn dial(
         &self,
         transport: Transport,
         port: u16,
         wait_max: Duration,
     ) -> Result<Connection, Cause> {
-        let mut addr = self.addr;
-        addr.set_port(port);
-        let callbacks = Arc::new(CallbackDispatcher::default());
-        let config = Config {
-            callbacks: Some(callbacks.clone()),
-            ..self.config(transport, wait_max)
-        };
-        let credential = self.credential()?;
-        match (Client::connect(addr, config).await, transport) {
-            (Ok(rpc), _) => Ok(Connection::new(rpc, callbacks, credential, &self.options)),
-            (Err(rpc::Error::Io(error)), Transport::Tcp) => Err(Cause::Unreachable(addr, error)),
-            (Err(error), Transport::Tcp) => Err(Cause::Unreachable(addr, io::Error::other(error))),
-            (Err(error), _) => Err(Cause::NoRdma(transport, error)),
-        }
+        Ok(self.dial_at(transport, port, wait_max).await?.0)
     }
 
     /// Connects to the RDMA port, with a watch for a path that drops full-size packets.
@@ -60,13 +52,112 @@ impl Dialer {
         wait_max: Duration,
         may_use_tcp: bool,
     ) -> Result<Connection, Cause> {
-        let mut addr = self.addr;
-        addr.set_port(self.options.rdma_port);
-        let mut connection = self.dial(transport, addr.port(), wait_max).await?;
-        let config = self.config(transport, connect_timeout(transport));
+        let (mut connection, addr, mut config) = self
+            .dial_at(transport, self.options.rdma_port, wait_max)
+            .await?;
+        config.connect_timeout = connect_timeout(transport).min(self.options.timeout);
         let tcp_fallback = may_use_tcp.then_some(self.addr);
         let watch = MtuWatch::new(&connection.rpc, addr, config, tcp_fallback);
         connection.mtu_watch = Some(Arc::new(watch));
+        Ok(connection)
+    }
+
+    /// Like [`Self::dial`], but also returns where and how it has connected.
+    async fn dial_at(
+        &self,
+        transport: Transport,
+        port: u16,
+        wait_max: Duration,
+    ) -> Result<(Connection, SocketAddr, Config), Cause> {
+        let mut addr = self.addr;
+        addr.set_port(port);
+        let mut config = self.config(transport, wait_max);
+        if transport == Transport::Tcp && port != self.addr.port() {
+            (config.tls, config.kerberos) = (None, None);
+        }
+        let mut control = None;
+        if transport != Transport::Tcp && self.security.has_tls() {
+            control = Some(self.control(transport, &mut addr, &mut config).await?);
+        }
+        let callbacks = control
+            .as_ref()
+            .map_or_else(Arc::default, |it| it.callbacks.clone());
+        let mut connection = self
+            .connect(addr, config.clone(), transport, callbacks)
+            .await?;
+        connection.control = control.map(|control| control.rpc);
+        Ok((connection, addr, config))
+    }
+
+    async fn connect(
+        &self,
+        addr: SocketAddr,
+        mut config: Config,
+        transport: Transport,
+        callbacks: Arc<CallbackDispatcher>,
+    ) -> Result<Connection, Cause> {
+        config.callbacks = Some(callbacks.clone());
+        let credential = self.credential()?;
+        let security = self.security.clone();
+        match (Client::connect(addr, config).await, transport) {
+            (Ok(rpc), _) => Ok(Connection::new(
+                rpc,
+                callbacks,
+                credential,
+                security,
+                &self.options,
+            )),
+            (Err(rpc::Error::Io(error)), Transport::Tcp) => Err(Cause::Unreachable(addr, error)),
+            (Err(error), Transport::Tcp) => Err(self.security.handshake_cause(error)),
+            (Err(error), _) => Err(Cause::NoRdma(transport, error)),
+        }
+    }
+
+    /// Makes the TLS connection that an RDMA connection in clear text needs beside it, and sets the
+    /// ports at which the server says that it takes `transport`.
+    async fn control(
+        &self,
+        transport: Transport,
+        addr: &mut SocketAddr,
+        config: &mut Config,
+    ) -> Result<Connection, Cause> {
+        let has_keys = self.security.own_key().is_some();
+        if !(has_keys && self.options.clear_rdma) {
+            return Err(Cause::RdmaLacksTls { has_keys });
+        }
+        let control = self
+            .connect(
+                self.addr,
+                self.config(Transport::Tcp, CONNECT_TIMEOUT),
+                Transport::Tcp,
+                Arc::default(),
+            )
+            .await?;
+        let reply = control.send(&listeners::List, ReplySize::new(0)).await;
+        let reply = reply.map_err(|error| control.error_cause(error))?;
+        let mut listeners = decode::<Vec<Listener>>(&reply)?.into_iter();
+        let listener = listeners.find(|it| it.provider == transport.to_string().as_bytes());
+        let listener = listener.ok_or(Cause::NoClearRdma(transport))?;
+        let port =
+            |port| u16::try_from(port).map_err(|_| Cause::Protocol("it names no valid port"));
+        addr.set_port(port(listener.port)?);
+        if let Some(udp_port) = listener.udp_port {
+            config.udp_port = port(udp_port)?;
+            config.opa.udp_port = config.udp_port;
+        }
+        Ok(control)
+    }
+
+    /// Connects again with stronger security, if the server has asked for that by `cause`. Otherwise
+    /// that is the error.
+    pub async fn strengthen(&mut self, cause: Cause) -> Result<Connection, Cause> {
+        let Some(stronger) = self.security.stronger(&cause, &self.options)? else {
+            return Err(cause);
+        };
+        debug!("trying other security, as {cause}");
+        self.security = Arc::new(stronger);
+        let connection = self.tcp(self.addr.port()).await?;
+        self.security.remember_server();
         Ok(connection)
     }
 
@@ -76,6 +167,7 @@ impl Dialer {
         options: &Options,
         wait_max: Duration,
     ) -> Result<(Self, Connection), Cause> {
+        let security = Arc::new(Security::new(url, options)?);
         let addrs = addresses(url).await?;
         let mut failure = Cause::UnknownHost(io::ErrorKind::NotFound.into());
         for (index, &addr) in addrs.iter().enumerate() {
@@ -85,10 +177,19 @@ impl Dialer {
                 wait_max.min(NEXT_ADDRESS_TIMEOUT)
             };
             let options = options.clone();
-            let dialer = Self { addr, options };
+            let security = security.clone();
+            let dialer = Self {
+                addr,
+                options,
+                security,
+            };
             match dialer.dial(Transport::Tcp, addr.port(), wait_max).await {
-                Ok(connection) => return Ok((dialer, connection)),
-                Err(cause) => failure = cause,
+                Ok(connection) => {
+                    dialer.security.remember_server();
+                    return Ok((dialer, connection));
+                }
+                Err(cause @ Cause::Unreachable(..)) => failure = cause,
+                Err(cause) => return Err(cause),
             }
             debug!("{failure}");
         }
@@ -100,6 +201,8 @@ impl Dialer {
             callbacks: None,
             has_own_thread: self.options.connections > 1,
             transport: transport.to_rpc(),
+            tls: self.security.tls_config(&self.options),
+            kerberos: self.security.kerberos_config(),
             udp_port: self.options.udp_port,
             opa: self.options.opa,
             connect_timeout: wait_max.min(self.options.timeout),

@@ -25,6 +25,12 @@ impl Cause {
             }
             Self::NotPermitted(_) => Errno::PERM,
             Self::Rpc(rpc::Error::Refused(rpc::Refusal::Auth(_))) => Errno::ACCESS,
+            Self::Rpc(rpc::Error::Kerberos(error) | rpc::Error::TicketRejected(error))
+                if error.kind() == rpc::gss::ErrorKind::TicketExpired =>
+            {
+                Errno::KEYEXPIRED
+            }
+            Self::WrongSecurity { .. } => Errno::PERM,
             Self::OutsideExport(_) => Errno::XDEV,
             Self::SymlinkLoop | Self::DirectoryLoop => Errno::LOOP,
             Self::ExportRoot => Errno::BUSY,

@@ -9,7 +9,8 @@ use std::path::PathBuf;
 use std::{fmt, result};
 
 use flitfs_nfs::{v3, v4};
-use flitfs_rpc as rpc;
+use flitfs_rpc::tls::PublicKey;
+use flitfs_rpc::{self as rpc, Flavor};
 
 use crate::{FileType, Transport, Version, escape};
 
@@ -124,9 +125,48 @@ pub enum Cause {
     /// The export demands a privileged source port, and the server does not count RDMA as one.
     #[error("the server refuses RDMA to a `secure` export")]
     SecureExport,
-    /// The export wants stronger authentication than `AUTH_SYS`.
-    #[error("the export demands Kerberos; it needs `sec=sys` for this client")]
-    NeedsKerberos,
+    /// The export does not accept the flavor in use. If that is among those that it accepts, it is
+    /// the connection that it objects to, which has TLS or lacks it.
+    #[error("{}", wrong_security(*.used, .accepted))]
+    WrongSecurity {
+        /// The flavor of the call.
+        used: Flavor,
+        /// The flavors that the export accepts, the preferred first. It is empty if they are unknown.
+        accepted: Vec<Flavor>,
+    },
+    /// The server admits only holders of a key, and the options rule keys out.
+    #[error("the server admits only holders of a key")]
+    NeedsKey,
+    /// The server does not admit this key of ours, or not from this host.
+    #[error("the server does not admit our key {0}, or not from this host")]
+    KeyRefused(PublicKey),
+    /// The server has proved nothing but this key, which is neither ours nor known.
+    #[error("the server shows the key {0}, which is neither ours nor known")]
+    UnknownServerKey(PublicKey),
+    /// The server was reached by a key before, and now does not show it.
+    #[error(
+        "the server is known by the key in {}, but now {}; somebody else may be answering in its place",
+        escape(.file),
+        .shown.map_or("shows none".into(), |key| format!("shows {key}")),
+    )]
+    ServerKeyChanged {
+        /// The key that it shows instead, if any.
+        shown: Option<PublicKey>,
+        /// The file that records the known key.
+        file: PathBuf,
+    },
+    /// A file of keys or certificates cannot be used.
+    #[error("cannot use {0}")]
+    KeyFile(rpc::tls::FileError),
+    /// An RDMA transport was named, but TLS is in use and RDMA may not do without it.
+    #[error("TLS does not run on RDMA")]
+    RdmaLacksTls {
+        /// Whether keys are in use, so that [`clear_rdma`](crate::Options::clear_rdma) would help.
+        has_keys: bool,
+    },
+    /// The server lets no connection of this transport join a session that was made with keys.
+    #[error("the server takes no {0} in clear text")]
+    NoClearRdma(Transport),
     /// A call got no answer, or was refused as a whole.
     #[error(transparent)]
     Rpc(rpc::Error),
@@ -246,6 +286,7 @@ impl Cause {
             Self::Rpc(rpc::Error::TimedOut { .. } | rpc::Error::Unfinished { .. }) => {
                 ErrorKind::TimedOut
             }
+            Self::KeyFile(error) => error.cause.kind(),
             Self::GracePeriod => ErrorKind::TimedOut,
             Self::NoLocks | Self::NoXattrs => ErrorKind::Unsupported,
             Self::NotExported(_) => ErrorKind::NotFound,
@@ -253,7 +294,12 @@ impl Cause {
             | Self::ExportRefused { .. }
             | Self::NeedsPrivilegedPort
             | Self::SecureExport
-            | Self::NeedsKerberos
+            | Self::WrongSecurity { .. }
+            | Self::NeedsKey
+            | Self::KeyRefused(_)
+            | Self::UnknownServerKey(_)
+            | Self::ServerKeyChanged { .. }
+            | Self::Rpc(rpc::Error::Kerberos(_) | rpc::Error::TicketRejected(_))
             | Self::WriteProtected
             | Self::Denied(_)
             | Self::CreationRefused(_)
@@ -283,6 +329,7 @@ impl Cause {
     pub fn is_refusal(&self) -> bool {
         use ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
         matches!(self.kind(), PermissionDenied | Unsupported | InvalidInput)
+            && !matches!(self, Self::Rpc(_))
     }
 
     /// Whether work on other files would fail in the same way, as when the server is gone or full.
@@ -312,6 +359,26 @@ impl From<flitfs_xdr::Error> for Cause {
 impl From<rustix::io::Errno> for Cause {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::Io(errno.into())
+    }
+}
+
+impl From<rpc::tls::FileError> for Cause {
+    fn from(error: rpc::tls::FileError) -> Self {
+        Self::KeyFile(error)
+    }
+}
+
+fn wrong_security(used: Flavor, accepted: &[Flavor]) -> String {
+    let names = Vec::from_iter(accepted.iter().map(|flavor| flavor.name()));
+    if accepted.contains(&used) {
+        "the export demands another kind of connection, such as TLS (xprtsec=)".into()
+    } else if accepted.is_empty() {
+        format!("the export does not accept sec={used}, or demands TLS")
+    } else {
+        format!(
+            "the export does not accept sec={used}, but {}",
+            names.join(" or ")
+        )
     }
 }
 

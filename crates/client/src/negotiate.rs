@@ -68,7 +68,10 @@ impl Discovery {
             return Ok(None);
         }
         let lease = RenewedLease::establish(connection.clone(), self.named).await;
-        self.or_fall_back_to_v3(lease.map_err(|cause| connection.first_call_cause(cause)))
+        self.or_fall_back_to_v3(
+            connection,
+            lease.map_err(|cause| connection.first_call_cause(cause)),
+        )
     }
 
     /// Takes the export into use on `connection`: over version 4 if there is a lease and version 4
@@ -79,7 +82,8 @@ impl Discovery {
         lease: Option<&RenewedLease>,
     ) -> Result<Mount, Cause> {
         if let Some(lease) = lease
-            && let Some(mount) = self.or_fall_back_to_v3(self.mount_v4(connection, lease).await)?
+            && let Some(mount) =
+                self.or_fall_back_to_v3(connection, self.mount_v4(connection, lease).await)?
         {
             return Ok(mount);
         }
@@ -101,15 +105,21 @@ impl Discovery {
         match (self.mounted, failure, self.named) {
             (_, Cause::NoVersion, Some(named)) => Cause::VersionRefused(named),
             (Some(Err(cause)), Cause::NoVersion, _) => cause,
+            (_, failure @ Cause::WrongSecurity { .. }, _) => failure,
             (Some(Err(cause)), ..) if is_refusal(&cause) => cause,
             (_, failure, _) => failure,
         }
     }
 
     /// Turns a failure of version 4 into `None`, if version 3 may be used instead.
-    fn or_fall_back_to_v3<T>(&self, result: Result<T, Cause>) -> Result<Option<T>, Cause> {
+    fn or_fall_back_to_v3<T>(
+        &self,
+        connection: &Connection,
+        result: Result<T, Cause>,
+    ) -> Result<Option<T>, Cause> {
+        let has_v3 = self.export().is_some() && connection.control.is_none();
         match result {
-            Err(cause) if self.named.is_none() && self.export().is_some() && !is_final(&cause) => {
+            Err(cause) if self.named.is_none() && has_v3 && !is_final(&cause) => {
                 match cause {
                     Cause::NoVersion => debug!("not using NFS version 4: the server has no 4.1"),
                     cause => debug!("not using NFS version 4: {cause}"),
@@ -140,7 +150,11 @@ impl Discovery {
                     _ => Ok(whole.with_nested_exports(listed)),
                 }
             }
-            Some(Err(_)) | None => at(Path::new("/")).await,
+            // The path may lead into an export that demands other security, which is best found now.
+            Some(Err(_)) | None => {
+                let checked = v4::check_security(lease, &self.path);
+                Ok(tokio::try_join!(at(Path::new("/")), checked)?.0)
+            }
         }
     }
 }
@@ -173,7 +187,7 @@ fn is_refusal(cause: &Cause) -> bool {
 /// Whether the other version of NFS would fail in the same way.
 fn is_final(cause: &Cause) -> bool {
     match cause {
-        Cause::NotAdmitted { .. } => true,
+        Cause::NotAdmitted { .. } | Cause::KeyRefused(_) | Cause::WrongSecurity { .. } => true,
         Cause::Rpc(_) => cause.kind() == ErrorKind::TimedOut,
         _ => false,
     }

@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use flitfs_rpc::{self as rpc, rdma};
+use flitfs_rpc::tls::{KeyDirectory, PublicKey};
+use flitfs_rpc::{self as rpc, Flavor, rdma};
 
 /// How to connect. Start from [`Options::default`] and set fields.
 #[derive(Clone, Debug)]
@@ -44,6 +46,24 @@ pub struct Options {
     pub calls_max: Option<NonZeroUsize>,
     /// Whether to put XDR padding in RDMA chunks even for a server that says it needs none.
     pub always_pad: bool,
+    /// Where the user's key and their known servers are. By default, in their home directory.
+    pub key_directory: Option<KeyDirectory>,
+    /// A key to trust as the server's, besides the user's own or the one that it is known by. With
+    /// this, keys are used or connecting fails.
+    pub server_key: Option<PublicKey>,
+    /// Whether an NFSv4 session that was made with keys may run on RDMA, which is not encrypted.
+    /// Whoever can read the fabric can then act as this user. The server must allow it too.
+    pub clear_rdma: bool,
+    /// A PEM file with the authorities that may have signed the server's certificate. With this, TLS
+    /// is used or connecting fails.
+    pub tls_ca: Option<PathBuf>,
+    /// A PEM file with the certificate to show to the server.
+    pub tls_cert: Option<PathBuf>,
+    /// A PEM file with that certificate's private key.
+    pub tls_key: Option<PathBuf>,
+    /// The security flavor to use or fail. With `None`, it is AUTH_SYS unless the export demands
+    /// Kerberos, which uses the ticket that `KRB5CCNAME` names.
+    pub sec: Option<Flavor>,
 }
 
 impl Options {
@@ -68,6 +88,13 @@ impl Default for Options {
             connections: 1,
             calls_max: None,
             always_pad: false,
+            key_directory: KeyDirectory::of_user(),
+            server_key: None,
+            clear_rdma: false,
+            tls_ca: None,
+            tls_cert: None,
+            tls_key: None,
+            sec: None,
         }
     }
 }

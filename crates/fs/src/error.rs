@@ -23,6 +23,10 @@ pub enum Error {
     /// `EACCES`.
     #[error("permission denied")]
     AccessDenied,
+    /// The export does not accept the way in which the caller is authenticated. Only the server
+    /// itself says this, never a back end.
+    #[error("the export demands another kind of security")]
+    WrongSecurity,
     /// `ENOENT`.
     #[error("no such file or directory")]
     NotFound,

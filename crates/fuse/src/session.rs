@@ -71,6 +71,9 @@ pub enum MountError {
     /// `/etc/fuse.conf` does not let ordinary users set [`Options::allow_other`].
     #[error("only root may open a mount to other users")]
     AllowOtherRefused,
+    /// [`Options::allow_other`] is set, but every call would act as the holder of one key or ticket.
+    #[error("other users of this mount would all act as you, with your key or Kerberos ticket")]
+    FixedUser,
     /// The user may not write to the mount point, or it is another user's and sticky.
     #[error("the directory is not yours to mount on")]
     NotOwnDirectory,
@@ -95,6 +98,9 @@ impl Session {
         dir: &Path,
         options: Options,
     ) -> Result<Self, MountError> {
+        if options.allow_other && mount.has_fixed_user() {
+            return Err(MountError::FixedUser);
+        }
         Self::open_device()?;
         let dir = dir.canonicalize()?;
         if !dir.is_dir() {

@@ -16,6 +16,7 @@
 //! ```
 
 mod handle;
+pub mod listeners;
 pub mod mount;
 pub mod nfsacl;
 pub mod nlm;

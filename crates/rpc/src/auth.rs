@@ -15,21 +15,13 @@ pub enum Credential {
 }
 
 impl Credential {
-    /// Reads a credential and the verifier after it. After an error, the position of `decoder` is
-    /// unspecified.
-    pub(crate) fn decode(decoder: &mut Decoder<'_>) -> Result<Self, AuthStatus> {
-        let bad = |_| AuthStatus::BAD_CREDENTIAL;
-        let flavor = decoder.decode().map_err(bad)?;
-        let mut body = decoder.nested(BODY_BYTES_MAX).map_err(bad)?;
-        let credential = match flavor {
-            AUTH_NONE => Self::None,
-            AUTH_SYS => Self::Sys(body.decode().map_err(bad)?),
-            _ => return Err(AuthStatus::BAD_CREDENTIAL),
-        };
-        decoder
-            .decode::<Verifier>()
-            .map_err(|_| AuthStatus::BAD_VERIFIER)?;
-        Ok(credential)
+    /// Reads the body of a credential, unless it is of another flavor or malformed.
+    pub(crate) fn parse(credential: &OpaqueAuth<'_>) -> Option<Self> {
+        match credential.flavor {
+            AUTH_NONE => Some(Self::None),
+            AUTH_SYS => credential.body.clone().decode().ok().map(Self::Sys),
+            _ => None,
+        }
     }
 }
 
@@ -40,11 +32,11 @@ impl Encode for Credential {
             Self::None => message.put(&AUTH_NONE).put(&0u32),
             Self::Sys(sys) => message.put(&AUTH_SYS).put(&sys.encoded_bytes()).put(sys),
         };
-        message.put(&Verifier);
+        message.put(&Verifier::NONE);
     }
 }
 
-/// A Unix identity, which the server can only take on trust.
+/// A Unix identity. In a call, the server can only take it on trust.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct SysCredential {
     /// The user.
@@ -91,21 +83,47 @@ impl Decode<'_> for SysCredential {
     }
 }
 
-/// A verifier. Neither AUTH_NONE nor AUTH_SYS uses one, so ours is empty and the peer's is skipped.
-pub(crate) struct Verifier;
+/// A credential or a verifier that has been received, and whose body is yet to be read.
+#[derive(Clone)]
+pub(crate) struct OpaqueAuth<'a> {
+    pub(crate) flavor: u32,
+    pub(crate) body: Decoder<'a>,
+}
 
-impl Encode for Verifier {
-    fn encode(&self, message: &mut Message) {
-        message.put(&AUTH_NONE).put(&0u32);
+impl OpaqueAuth<'_> {
+    pub(crate) fn is(&self, verifier: Verifier<'_>) -> bool {
+        (self.flavor, self.body.rest()) == (verifier.flavor, verifier.body)
     }
 }
 
-impl Decode<'_> for Verifier {
-    fn decode(decoder: &mut Decoder<'_>) -> Result<Self, xdr::Error> {
-        let _flavor: u32 = decoder.decode()?;
-        decoder.opaque(BODY_BYTES_MAX)?;
-        Ok(Self)
+impl<'a> Decode<'a> for OpaqueAuth<'a> {
+    fn decode(decoder: &mut Decoder<'a>) -> Result<Self, xdr::Error> {
+        Ok(Self {
+            flavor: decoder.decode()?,
+            body: decoder.nested(BODY_BYTES_MAX)?,
+        })
     }
+}
+
+/// A verifier to send.
+#[derive(Clone, Copy, Encode)]
+pub(crate) struct Verifier<'a> {
+    pub(crate) flavor: u32,
+    pub(crate) body: &'a [u8],
+}
+
+impl Verifier<'_> {
+    /// What AUTH_NONE and AUTH_SYS send.
+    pub(crate) const NONE: Self = Self {
+        flavor: AUTH_NONE,
+        body: &[],
+    };
+
+    /// A server's consent to TLS (RFC 9289 §4.1).
+    pub(crate) const START_TLS: Self = Self {
+        flavor: AUTH_NONE,
+        body: b"STARTTLS",
+    };
 }
 
 /// Why a server refused a credential: an `auth_stat`.
@@ -121,6 +139,10 @@ impl AuthStatus {
     pub const BAD_VERIFIER: Self = Self(3);
     /// AUTH_TOOWEAK: the call was refused for security reasons.
     pub const TOO_WEAK: Self = Self(5);
+    /// RPCSEC_GSS_CREDPROBLEM: the server has no such context, or the header's checksum is wrong.
+    pub const GSS_CREDENTIAL_PROBLEM: Self = Self(13);
+    /// RPCSEC_GSS_CTXPROBLEM: the context has expired.
+    pub const GSS_CONTEXT_PROBLEM: Self = Self(14);
 }
 
 impl fmt::Display for AuthStatus {
@@ -130,13 +152,17 @@ impl fmt::Display for AuthStatus {
             Self::REJECTED_CREDENTIAL => "rejected credential",
             Self::BAD_VERIFIER => "bad verifier",
             Self::TOO_WEAK => "authentication too weak",
+            Self::GSS_CREDENTIAL_PROBLEM => "unknown Kerberos context, or a wrong checksum",
+            Self::GSS_CONTEXT_PROBLEM => "expired Kerberos context",
             Self(code) => return write!(f, "authentication status {code}"),
         })
     }
 }
 
-const AUTH_NONE: u32 = 0;
-const AUTH_SYS: u32 = 1;
+pub(crate) const AUTH_NONE: u32 = 0;
+pub(crate) const AUTH_SYS: u32 = 1;
+pub(crate) const RPCSEC_GSS: u32 = 6;
+pub(crate) const AUTH_TLS: u32 = 7;
 const BODY_BYTES_MAX: usize = 400;
 const GROUPS_MAX: usize = 16;
 const MACHINE_NAME: &[u8] = b"flitfs";

@@ -42,6 +42,36 @@ pub enum Error {
     /// The server did not run the procedure.
     #[error(transparent)]
     Refused(#[from] Refusal),
+    /// A TLS handshake failed, or a TLS connection broke.
+    #[error("TLS failed: {0}")]
+    Tls(#[from] flitfs_tls::Error),
+    /// The server answered the request for TLS with a refusal.
+    #[error("the server declines TLS")]
+    TlsDeclined,
+    /// The peer agreed to TLS, but then ended the connection or sent clear text.
+    #[error("the peer broke off the TLS handshake")]
+    HandshakeAborted,
+    /// The peer asks for TLS, with the call that has this XID.
+    #[error("the peer asks for TLS")]
+    TlsRequested(u32),
+    /// Kerberos failed at this end.
+    #[error("Kerberos failed: {0}")]
+    Kerberos(#[from] flitfs_gss::Error),
+    /// The server could not verify our Kerberos ticket.
+    #[error("the server does not accept our Kerberos ticket: {0}")]
+    TicketRejected(flitfs_gss::Error),
+    /// The name service did not say which local user a Kerberos principal is.
+    #[error(transparent)]
+    UserLookup(io::Error),
+    /// The server knows nothing of Kerberos.
+    #[error("the server does not offer Kerberos")]
+    KerberosDeclined,
+    /// A message under Kerberos is not as the peer has sent it.
+    #[error("a message fails its Kerberos checksum; it was altered on the way")]
+    Altered,
+    /// A call under Kerberos has a sequence number that was used before, or is too old to tell.
+    #[error("a Kerberos call repeats a sequence number")]
+    Replayed,
     /// The server could not use the call's RPC-over-RDMA header.
     #[error(transparent)]
     RpcOverRdma(#[from] RdmaErrorCode),
@@ -81,6 +111,19 @@ pub enum Error {
     /// The client was closed, or its runtime has shut down.
     #[error("the client is closed")]
     Closed,
+}
+
+impl Error {
+    /// The error behind one that has given a call up, or else this error itself.
+    pub fn root_cause(&self) -> &Self {
+        match self {
+            Self::Dropped(cause)
+            | Self::TimedOut {
+                cause: Some(cause), ..
+            } => cause.root_cause(),
+            error => error,
+        }
+    }
 }
 
 /// The code of an RDMA_ERROR (`rpc_rdma_errcode`): why a responder could not take a Call, or

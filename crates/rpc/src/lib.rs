@@ -1,4 +1,4 @@
-//! ONC RPC (RFC 5531) over TCP, UDP and RDMA (RFC 8166).
+//! ONC RPC (RFC 5531) over TCP, TLS (RFC 9289), UDP and RDMA (RFC 8166), with Kerberos (RFC 2203).
 //!
 //! [`client`] makes calls and [`server`] answers them. Neither the caller nor the service needs to
 //! know the transport: what they encode as [`Bulk`](flitfs_xdr::Bulk) travels in an RDMA chunk, an
@@ -15,7 +15,9 @@ mod diagnostics;
 mod error;
 mod memory_grant;
 mod message;
+mod principal;
 mod reply;
+mod rpcsec_gss;
 mod tcp;
 mod transport;
 
@@ -23,8 +25,12 @@ use std::fmt;
 
 pub use auth::{AuthStatus, Credential, SysCredential};
 pub use error::Error;
+pub use flitfs_gss as gss;
 pub use flitfs_rdma as rdma;
+pub use flitfs_tls as tls;
 pub use message::{CallHeader, Procedure, Refusal, ReplyHeader};
+pub use principal::{Flavor, KerberosUser, Principal, TransportSecurity};
+pub use rpcsec_gss::GssService;
 
 /// What carries a connection.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]

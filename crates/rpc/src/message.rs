@@ -2,7 +2,7 @@
 
 use flitfs_xdr::{self as xdr, Decode, Decoder, Encode, Message};
 
-use crate::auth::{AuthStatus, Credential, Verifier};
+use crate::auth::{AuthStatus, Credential, OpaqueAuth, Verifier};
 
 /// What is called.
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, Hash, PartialEq)]
@@ -15,7 +15,7 @@ pub struct Procedure {
     pub number: u32,
 }
 
-/// All of a call that comes before its arguments.
+/// All that comes before the arguments of a call with AUTH_NONE or AUTH_SYS.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct CallHeader {
     /// Pairs the call with its reply, and marks a retransmission.
@@ -31,47 +31,87 @@ impl CallHeader {
     ///
     /// The outer error means that the message is not a call, and so cannot be answered.
     pub fn decode(decoder: &mut Decoder<'_>) -> Result<Result<Self, ReplyHeader>, xdr::Error> {
-        let xid = decoder.decode()?;
-        let CallType::Call = decoder.decode()?;
-        let header = if decoder.decode::<u32>()? == RPC_VERSION {
-            let procedure = decoder.decode()?;
-            Credential::decode(decoder)
-                .map(|credential| Self {
-                    xid,
-                    procedure,
-                    credential,
-                })
-                .map_err(Refusal::Auth)
-        } else {
-            Err(Refusal::RpcMismatch {
-                low: RPC_VERSION,
-                high: RPC_VERSION,
+        Ok(RawCallHeader::decode(decoder)?.and_then(|raw| {
+            let credential = Credential::parse(&raw.credential);
+            Ok(Self {
+                xid: raw.xid,
+                procedure: raw.procedure,
+                credential: credential.ok_or(raw.refusal(AuthStatus::BAD_CREDENTIAL))?,
             })
-        };
-        Ok(header.map_err(|refusal| ReplyHeader {
-            xid,
-            status: Err(refusal),
         }))
-    }
-
-    /// Reads a call's header for its procedure alone, without validating the rest.
-    pub(crate) fn skip(decoder: &mut Decoder<'_>) -> Result<Procedure, xdr::Error> {
-        let _xid_type_and_rpc_version = decoder.fixed(3 * 4)?;
-        let procedure = decoder.decode()?;
-        // A credential has the same outer form as the verifier after it.
-        decoder.decode::<Verifier>()?;
-        decoder.decode::<Verifier>()?;
-        Ok(procedure)
     }
 }
 
 impl Encode for CallHeader {
     fn encode(&self, message: &mut Message) {
-        message
-            .put(&self.xid)
-            .put(&CallType::Call)
-            .put(&RPC_VERSION);
-        message.put(&self.procedure).put(&self.credential);
+        put_call_start(message, self.xid, self.procedure).put(&self.credential);
+    }
+}
+
+/// Appends all of a call that comes before its credential.
+pub(crate) fn put_call_start(
+    message: &mut Message,
+    xid: u32,
+    procedure: Procedure,
+) -> &mut Message {
+    message
+        .put(&xid)
+        .put(&CallType::Call)
+        .put(&RPC_VERSION)
+        .put(&procedure)
+}
+
+/// A call's header, with a credential of any flavor.
+pub(crate) struct RawCallHeader<'a> {
+    pub(crate) xid: u32,
+    pub(crate) procedure: Procedure,
+    pub(crate) credential: OpaqueAuth<'a>,
+    /// The bytes up to the end of the credential, which a verifier may sign.
+    pub(crate) signed: &'a [u8],
+    pub(crate) verifier: OpaqueAuth<'a>,
+}
+
+impl<'a> RawCallHeader<'a> {
+    /// Like [`CallHeader::decode`].
+    pub(crate) fn decode(
+        decoder: &mut Decoder<'a>,
+    ) -> Result<Result<Self, ReplyHeader>, xdr::Error> {
+        let start = decoder.rest();
+        let xid = decoder.decode()?;
+        let CallType::Call = decoder.decode()?;
+        let refuse = |refusal| {
+            let status = Err(refusal);
+            Ok(Err(ReplyHeader { xid, status }))
+        };
+        if decoder.decode::<u32>()? != RPC_VERSION {
+            return refuse(Refusal::RpcMismatch {
+                low: RPC_VERSION,
+                high: RPC_VERSION,
+            });
+        }
+        let procedure = decoder.decode()?;
+        let Ok(credential) = decoder.decode() else {
+            return refuse(Refusal::Auth(AuthStatus::BAD_CREDENTIAL));
+        };
+        let signed = &start[..start.len() - decoder.rest().len()];
+        let Ok(verifier) = decoder.decode() else {
+            return refuse(Refusal::Auth(AuthStatus::BAD_VERIFIER));
+        };
+        Ok(Ok(Self {
+            xid,
+            procedure,
+            credential,
+            signed,
+            verifier,
+        }))
+    }
+
+    /// The reply that refuses the caller.
+    pub(crate) fn refusal(&self, status: AuthStatus) -> ReplyHeader {
+        ReplyHeader {
+            xid: self.xid,
+            status: Err(Refusal::Auth(status)),
+        }
     }
 }
 
@@ -85,15 +125,13 @@ pub struct ReplyHeader {
 }
 
 impl ReplyHeader {
-    /// The longest header that a server sends for our credentials: six words, and then either a
-    /// version range or the shorthand verifier that some servers offer, for which we allow 64
-    /// bytes.
+    /// The longest header that a server sends for AUTH_SYS: six words, and then either a version
+    /// range or the shorthand verifier that some servers offer, for which we allow 64 bytes.
     pub(crate) const BYTES_MAX: usize = 6 * 4 + 64;
-}
 
-impl Encode for ReplyHeader {
-    fn encode(&self, message: &mut Message) {
-        let accepted = |status| ReplyBody::Accepted(Verifier, status);
+    /// Appends the header with `verifier`, which a reply that denies its call has no place for.
+    pub(crate) fn encode_with(&self, verifier: Verifier<'_>, message: &mut Message) {
+        let accepted = |status| ReplyBody::Accepted(verifier, status);
         let body = match self.status {
             Ok(()) => accepted(Accepted::Success),
             Err(Refusal::ProgramUnavailable) => accepted(Accepted::ProgramUnavailable),
@@ -111,35 +149,52 @@ impl Encode for ReplyHeader {
             message.put(&low).put(&high);
         }
     }
+
+    /// Reads a header, and its verifier unless the call was denied.
+    pub(crate) fn decode_with_verifier<'a>(
+        decoder: &mut Decoder<'a>,
+    ) -> Result<(Self, Option<OpaqueAuth<'a>>), xdr::Error> {
+        let xid = decoder.decode()?;
+        let ReplyType::Reply = decoder.decode()?;
+        let mut verifier = None;
+        let status = match decoder.decode()? {
+            ReplyKind::Accepted => {
+                verifier = Some(decoder.decode()?);
+                match decoder.decode()? {
+                    Accepted::Success => Ok(()),
+                    Accepted::ProgramUnavailable => Err(Refusal::ProgramUnavailable),
+                    // rclone's NFS server sends this code, with no versions, for a procedure that it
+                    // lacks.
+                    Accepted::ProgramMismatch if decoder.rest().is_empty() => {
+                        Err(Refusal::ProcedureUnavailable)
+                    }
+                    Accepted::ProgramMismatch => Err(Refusal::ProgramMismatch {
+                        low: decoder.decode()?,
+                        high: decoder.decode()?,
+                    }),
+                    Accepted::ProcedureUnavailable => Err(Refusal::ProcedureUnavailable),
+                    Accepted::GarbageArguments => Err(Refusal::GarbageArguments),
+                    Accepted::SystemError => Err(Refusal::SystemError),
+                }
+            }
+            ReplyKind::Denied => Err(match decoder.decode()? {
+                Denied::RpcMismatch { low, high } => Refusal::RpcMismatch { low, high },
+                Denied::Auth(status) => Refusal::Auth(status),
+            }),
+        };
+        Ok((Self { xid, status }, verifier))
+    }
+}
+
+impl Encode for ReplyHeader {
+    fn encode(&self, message: &mut Message) {
+        self.encode_with(Verifier::NONE, message);
+    }
 }
 
 impl Decode<'_> for ReplyHeader {
     fn decode(decoder: &mut Decoder<'_>) -> Result<Self, xdr::Error> {
-        let xid = decoder.decode()?;
-        let ReplyType::Reply = decoder.decode()?;
-        let status = match decoder.decode()? {
-            ReplyBody::Accepted(_, accepted) => match accepted {
-                Accepted::Success => Ok(()),
-                Accepted::ProgramUnavailable => Err(Refusal::ProgramUnavailable),
-                // rclone's NFS server sends this code, with no versions, for a procedure that it
-                // lacks.
-                Accepted::ProgramMismatch if decoder.rest().is_empty() => {
-                    Err(Refusal::ProcedureUnavailable)
-                }
-                Accepted::ProgramMismatch => Err(Refusal::ProgramMismatch {
-                    low: decoder.decode()?,
-                    high: decoder.decode()?,
-                }),
-                Accepted::ProcedureUnavailable => Err(Refusal::ProcedureUnavailable),
-                Accepted::GarbageArguments => Err(Refusal::GarbageArguments),
-                Accepted::SystemError => Err(Refusal::SystemError),
-            },
-            ReplyBody::Denied(Denied::RpcMismatch { low, high }) => {
-                Err(Refusal::RpcMismatch { low, high })
-            }
-            ReplyBody::Denied(Denied::Auth(status)) => Err(Refusal::Auth(status)),
-        };
-        Ok(Self { xid, status })
+        Ok(Self::decode_with_verifier(decoder)?.0)
     }
 }
 
@@ -213,10 +268,16 @@ enum ReplyType {
     Reply = 1,
 }
 
-#[derive(Decode, Encode)]
+#[derive(Decode)]
+enum ReplyKind {
+    Accepted = 0,
+    Denied = 1,
+}
+
+#[derive(Encode)]
 #[repr(u32)]
-enum ReplyBody {
-    Accepted(Verifier, Accepted) = 0,
+enum ReplyBody<'a> {
+    Accepted(Verifier<'a>, Accepted) = 0,
     Denied(Denied) = 1,
 }
 

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use flitfs_xdr::{self as xdr, Decode, Decoder};
 
+use crate::auth::OpaqueAuth;
 use crate::diagnostics::Delivery;
 use crate::transport::RawReply;
 use crate::{Error, ReplyHeader};
@@ -16,15 +17,39 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub(crate) fn new(mut raw: RawReply, was_retransmitted: bool) -> Result<Self, Error> {
+    /// A reply whose verifier says nothing.
+    pub(crate) fn new(raw: RawReply, was_retransmitted: bool) -> Result<Self, Error> {
+        Self::verified(raw, was_retransmitted, |_| true)
+    }
+
+    /// A reply that counts only if `verify` accepts its verifier. A denial has none, and so cannot
+    /// be verified.
+    pub(crate) fn verified(
+        mut raw: RawReply,
+        was_retransmitted: bool,
+        verify: impl FnOnce(&OpaqueAuth<'_>) -> bool,
+    ) -> Result<Self, Error> {
         let mut decoder = Decoder::new(&raw.stream);
-        decoder.decode::<ReplyHeader>()?.status?;
+        let (header, verifier) = ReplyHeader::decode_with_verifier(&mut decoder)?;
+        if verifier.is_some_and(|verifier| !verify(&verifier)) {
+            return Err(Error::Altered);
+        }
+        header.status?;
         let results: Bytes = raw.stream.slice_ref(decoder.rest());
         raw.stream = results;
         Ok(Self {
             raw,
             was_retransmitted,
         })
+    }
+
+    /// Replaces the results by what `unwrap` finds in them.
+    pub(crate) fn unwrapped(
+        mut self,
+        unwrap: impl FnOnce(Bytes) -> Option<Bytes>,
+    ) -> Result<Self, Error> {
+        self.raw.stream = unwrap(self.raw.stream).ok_or(Error::Altered)?;
+        Ok(self)
     }
 
     /// Decodes the results.

@@ -10,11 +10,12 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use flitfs_rdma::Counters;
 use flitfs_runtime::{Pool, Spin, run_between_turns};
-use flitfs_xdr::{Bulk, Message};
+use flitfs_xdr::{Bulk, Message, padded};
 use smallvec::SmallVec;
 
 use crate::diagnostics::{Delivery, Layout, Negotiated};
 use crate::memory_grant::MemoryGrant;
+use crate::rpcsec_gss::{self, GssService};
 use crate::{Error, ReplyHeader};
 
 /// The calling end of a connection.
@@ -159,6 +160,15 @@ impl ReplySize {
     /// The most that the reply's bulk items can take.
     pub fn bulk_bytes(&self) -> usize {
         self.bulk_bytes.iter().sum()
+    }
+
+    /// The size of the same reply under RPCSEC_GSS.
+    pub(crate) fn under_gss(mut self, service: GssService) -> Self {
+        self.reduced_bytes += rpcsec_gss::OVERHEAD_BYTES_MAX;
+        if service.wraps_body() {
+            self.reduced_bytes += self.bulk_bytes.drain(..).map(padded).sum::<usize>();
+        }
+        self
     }
 
     /// Makes the call use chunks that its sizes do not require, in order to test them.

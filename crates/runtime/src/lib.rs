@@ -20,6 +20,7 @@ mod spin;
 mod sys;
 mod tcp_listener;
 mod thread_pool;
+mod user_dirs;
 mod watchdog;
 mod workers;
 
@@ -36,6 +37,7 @@ pub use rate_limited_log::RateLimitedLog;
 pub use simulation::confine_to_this_thread;
 pub use spin::Spin;
 pub use tcp_listener::TcpListener;
+pub use user_dirs::{config_dir, state_dir};
 pub use watchdog::Watchdog;
 pub use workers::Workers;
 

@@ -157,7 +157,9 @@ impl Export {
         for Rule { options, .. } in &self.rules {
             let squash_rules = &options.squash_rules;
             let squash = options.squash_rules.squash_user().uid;
-            let creates_as_squash_user = options.writable && squash_rules.squash() == Squash::All;
+            let creates_as_squash_user = options
+                .by_flavor()
+                .any(|(_, own)| own.writable && own.squash == Squash::All);
             if squash_rules.uses_invalid_id() {
                 return Err(self.error("4294967295 is not a user or group"));
             } else if creates_as_squash_user && !self.acts_as_caller && squash != serving {

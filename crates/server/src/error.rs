@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use flitfs_rpc::rdma;
+use flitfs_rpc::tls::PublicKey;
 
 use crate::export::TableError;
 
@@ -18,6 +19,22 @@ pub enum StartError {
         /// The address that is not a loopback address.
         listen: IpAddr,
     },
+    /// Keys were allowed, or RDMA in clear text, on a server that does not require keys.
+    #[error("keys count only on a server that requires them")]
+    KeysNotRequired,
+    /// A server that requires keys was also given a certificate or a keytab.
+    #[error("a server that requires keys uses neither certificates nor Kerberos")]
+    KeysAndMore,
+    /// This key was allowed as two different users, or as the ID -1.
+    #[error("the key {0} must stand for exactly one valid user and group")]
+    KeyUser(PublicKey),
+    /// The transports include RDMA, or lack TCP, although all clients must use TLS.
+    #[error("TLS runs only on TCP")]
+    TlsNeedsTcp,
+    /// No client could satisfy the flavors and kinds of connection that are accepted. The text says
+    /// why, and what to do.
+    #[error("nobody could use the export: {0}")]
+    Unusable(String),
     /// All callers would be squashed to a user for whom the server cannot create files.
     #[error("a server that runs as user {serving} cannot create files for user {squash}")]
     CannotActAs {

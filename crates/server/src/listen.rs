@@ -4,9 +4,11 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
+use flitfs_nfs::listeners::Listener;
 use flitfs_rpc::Transport;
 use flitfs_rpc::rdma::{self, Fabric, Provider};
 use flitfs_rpc::server::{self as rpc, Limits};
+use flitfs_xdr::{Encode, Message};
 
 use crate::StartError;
 use crate::service::NfsService;
@@ -35,6 +37,25 @@ pub(crate) struct Listeners {
     pub(crate) ports: Ports,
     pub(crate) providers: Vec<Provider>,
     pub(crate) skipped: Vec<StartError>,
+}
+
+impl Listeners {
+    /// The RDMA listeners, as a client with a key is told of them.
+    pub(crate) fn describe_rdma(&self) -> Message {
+        let describe = |provider: &Provider| {
+            let udp_port = match provider {
+                Provider::Roce => self.ports.udp,
+                Provider::Opa => self.ports.opa,
+                _ => None,
+            };
+            Some(Listener {
+                provider: provider.name().as_bytes(),
+                port: self.ports.rdma?.into(),
+                udp_port: udp_port.map(u32::from),
+            })
+        };
+        Vec::from_iter(self.providers.iter().filter_map(describe)).to_message()
+    }
 }
 
 /// The ports that a server is bound to. They are the same on each of its addresses.

@@ -15,7 +15,7 @@ use flitfs_nfs::mount::{self, Dump, Exports, Mount, MountEntry, Mounted, Unmount
 use flitfs_nfs::v3::Status;
 use flitfs_nfs::{Outcome, Request};
 use flitfs_rpc::server::{Call, Demand};
-use flitfs_rpc::{Procedure, Refusal};
+use flitfs_rpc::{Flavor, Procedure, Refusal};
 use flitfs_xdr::{Decoder, List, Message};
 use parking_lot::Mutex;
 
@@ -87,7 +87,11 @@ impl MountService {
         self.0.lock().add(request.client(), as_path(path), dir);
         Outcome::Ok(Mounted {
             handle: request.handle(&id),
-            flavors: vec![mount::AUTH_SYS],
+            flavors: request
+                .flavors(&id)
+                .into_iter()
+                .map(Flavor::number)
+                .collect(),
         })
     }
 

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use flitfs_rpc::Flavor;
 use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::server as rpc;
+use flitfs_rpc::tls::PublicKey;
 use ipnet::IpNet;
 use parking_lot::Mutex;
 use tracing::warn;
@@ -16,7 +19,7 @@ use crate::loader::{
     DirectoryLoader, ExportsLoader, InstanceOpener, MountMonitor, SetLoader, TableInstaller,
 };
 use crate::metrics::Metrics;
-use crate::policy::{Advice, Clients};
+use crate::policy::{Advice, Clients, XprtSec};
 use crate::service::NfsService;
 use crate::{Export, Exports, HealthCheck, Stalls, StartError, User};
 
@@ -93,6 +96,30 @@ impl Server {
     /// The user that squashed callers become, unless an export names another.
     pub fn squash_user(&self) -> User {
         self.squash_user
+    }
+
+    /// The flavor that the export at `path` prefers for its first clients, and the least that it
+    /// demands of their connections.
+    pub fn preferred_security(&self, path: &Path) -> Option<(Flavor, XprtSec)> {
+        let table = self.service().table();
+        let export = table
+            .exports
+            .iter()
+            .find(|export| export.paths[0] == path)?;
+        export.rules.first()?.options.preferred()
+    }
+
+    /// Whether any export takes a caller's word for who they are.
+    pub fn trusts_callers(&self) -> bool {
+        let table = self.service().table();
+        let mut rules = table.exports.iter().flat_map(|export| &export.rules);
+        self.public_key().is_none()
+            && rules.any(|rule| rule.options.of_flavor(Flavor::Sys).is_some())
+    }
+
+    /// The key that the server shows, if it [requires keys](crate::Builder::require_keys).
+    pub fn public_key(&self) -> Option<PublicKey> {
+        self.service().security().tls.as_ref()?.key()
     }
 
     /// The server's counters, if [`Builder::metrics`](crate::Builder::metrics) turned them on.
@@ -185,6 +212,7 @@ impl Server {
         let loader = loader;
         let service = loader.installer().service.clone();
         let listeners = listen.bind(&service)?;
+        _ = service.rdma_listeners.set(listeners.describe_rdma());
         let metrics = service.metrics();
         listeners.rpc.spawn(service.state().run());
         listeners

@@ -169,8 +169,14 @@ const BY_TRANSPORT: [Family; 10] = [
 ];
 
 #[rustfmt::skip]
-const EVENTS: [(&str, Event, &str); 3] = [
+const EVENTS: [(&str, Event, &str); 9] = [
     ("reply_cache_hits", Event::ReplyCacheHit, "Repeated calls that got their first reply."),
     ("read_cache_hits", Event::ReadCacheHit, "Reads that an event loop served without waiting."),
     ("read_cache_misses", Event::ReadCacheMiss, "Reads that had to wait for their file system."),
+    ("tls_handshakes", Event::TlsHandshake, "TLS handshakes that succeeded."),
+    ("tls_failures", Event::TlsFailure, "TLS handshakes that failed or were declined."),
+    ("key_refusals", Event::KeyRefusal, "Calls that were refused for want of an allowed key."),
+    ("kerberos_failures", Event::KerberosFailure, "Kerberos tickets that were not accepted."),
+    ("kerberos_forgeries", Event::KerberosForgery, "Kerberos calls that were replayed or altered."),
+    ("wrong_security_refusals", Event::WrongSecurity, "Calls that an export refused for their flavor or connection."),
 ];

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::text::{access_name, lock_name};
 use super::{Report, absolute};
+use crate::output::json_name;
 use crate::serve::served::Source;
 
 impl Report<'_> {
@@ -19,20 +20,19 @@ impl Report<'_> {
         };
         let exports = status.exports.iter().map(|export| {
             json!({
-                "path": name(&export.path),
+                "path": json_name(&export.path),
                 "clients": export.clients,
                 "stalled": export.is_stalled,
             })
         });
-        let left_out = status
-            .left_out
-            .iter()
-            .map(|left_out| json!({ "path": name(&left_out.path), "causes": left_out.causes }));
+        let left_out = status.left_out.iter().map(
+            |left_out| json!({ "path": json_name(&left_out.path), "causes": left_out.causes }),
+        );
         json!({
             "pid": std::process::id(),
-            "directory": directory.map(name),
-            "exports_file": exports_file.map(name),
-            "state_dir": self.served.state_dir.as_ref().map(name),
+            "directory": directory.map(json_name),
+            "exports_file": exports_file.map(json_name),
+            "state_dir": self.served.state_dir.as_ref().map(json_name),
             "lock_service": match self.lock_service {
                 Some(LockService::Announced) => "served",
                 Some(LockService::NoRpcbind) | None => "no-rpcbind",
@@ -68,26 +68,21 @@ fn client(client: &ClientStatus) -> Value {
                 json!({ "type": "read", "recalled": is_recalled }),
             ),
         };
-        object["export"] = held.export.as_ref().map(name).into();
-        object["path"] = held.path.as_ref().map(name).into();
+        object["export"] = held.export.as_ref().map(json_name).into();
+        object["path"] = held.path.as_ref().map(json_name).into();
         list.push(object);
     }
     json!({
         "id": client.id,
         "address": client.address.to_string(),
-        "name": client.id.as_ref().map(|_| name(OsStr::from_bytes(&client.name))),
+        "name": client.id.as_ref().map(|_| json_name(OsStr::from_bytes(&client.name))),
         "version": client.version,
         "transports": Value::from_iter(client.transports.iter().map(ToString::to_string)),
+        "security": client.security,
+        "principal": client.principal.as_ref().map(|it| json_name(OsStr::from_bytes(it))),
         "expired": client.is_expired,
         "opens": opens,
         "locks": locks,
         "delegations": delegations,
     })
-}
-
-/// A string, or the array of its bytes if the name is not UTF-8.
-fn name(name: impl AsRef<OsStr>) -> Value {
-    let name = name.as_ref();
-    name.to_str()
-        .map_or_else(|| name.as_bytes().into(), Value::from)
 }

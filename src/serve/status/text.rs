@@ -89,6 +89,12 @@ fn write_client(f: &mut Formatter, client: &ClientStatus) -> fmt::Result {
         writeln!(f, "  id:         {id}")?;
         writeln!(f, "  name:       {}", client.name.escape_ascii())?;
     }
+    if let Some(principal) = &client.principal {
+        writeln!(f, "  principal:  {}", principal.escape_ascii())?;
+    }
+    if client.security.iter().any(|&name| name != "none") {
+        writeln!(f, "  xprtsec:    {}", client.security.join(" and "))?;
+    }
     client.held.iter().try_for_each(|held| write_held(f, held))
 }
 

@@ -61,14 +61,20 @@ impl Client {
 
     /// Connects to a further URL with the same options. If it is on the same server, the two
     /// clients share one connection, and closing either closes both. A `secure` export that refuses
-    /// that connection's RDMA gets a connection of its own, unless the transport was named.
+    /// that connection's RDMA gets a connection of its own, unless the transport was named. So
+    /// does one that demands another flavor, unless that was named.
     pub async fn connect_also(&self, url: &Url) -> Result<Self> {
         let server = &self.0.server;
         if !server.is_named_by(url).await {
             return Self::connect(url, server.options()).await;
         }
         let mount = server.mount_another(url.path()).await;
-        if matches!(mount, Err(Cause::SecureExport)) && server.options().transport.is_none() {
+        let needs_own_connection = match mount {
+            Err(Cause::SecureExport) => server.options().transport.is_none(),
+            Err(Cause::WrongSecurity { .. }) => server.options().sec.is_none(),
+            _ => false,
+        };
+        if needs_own_connection {
             return Self::connect(url, server.options()).await;
         }
         Ok(Self(Arc::new(ClientInner {

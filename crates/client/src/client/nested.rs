@@ -11,8 +11,6 @@ use std::time::Duration;
 
 use tokio::sync::OnceCell;
 
-use crate::connection::Connection;
-use crate::dial::Dialer;
 use crate::mount::Follow;
 use crate::task::within;
 use crate::v3::{self, Mountd};
@@ -162,8 +160,8 @@ async fn listed(client: &Client) -> &[PathBuf] {
 }
 
 async fn ask_mountd(client: &Client) -> Result<Vec<PathBuf>, Cause> {
-    let (dialer, connection) = reach(client).await?;
-    let listed = Mountd::find(&dialer, &connection).await?.exports().await?;
+    let (dialer, connection) = client.0.server.connect_tcp().await?;
+    let listed = Mountd::find(dialer, &connection).await?.exports().await?;
     Ok(listed.into_iter().map(|export| export.path).collect())
 }
 
@@ -180,20 +178,10 @@ async fn check_admitted(dir: &DirEntry, export: &Path) -> Result<()> {
 
 async fn try_mount(client: &Client, export: &Path) -> Result<(), Cause> {
     let mount = async {
-        let (dialer, connection) = reach(client).await?;
-        v3::mount(&dialer, &connection, export).await
+        let (dialer, connection) = client.0.server.connect_tcp().await?;
+        v3::mount(dialer, &connection, export).await
     };
     within(MOUNT_TIMEOUT, mount).await.map(drop)
-}
-
-/// A TCP connection to the server, whatever carries the client's own calls.
-async fn reach(client: &Client) -> Result<(Dialer, Connection), Cause> {
-    Dialer::reach(
-        &client.url(client.export()),
-        client.options(),
-        MOUNT_TIMEOUT,
-    )
-    .await
 }
 
 /// Whether `other`, which was read after `dir` was found, describes the same directory. Two exports

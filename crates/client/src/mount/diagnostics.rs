@@ -1,5 +1,7 @@
 //! What only a diagnosis needs of a mount. [`crate::diagnostics`] makes it public.
 
+use std::path::Path;
+
 use bytes::Bytes;
 
 use super::{Handle, Mount, Protocol};
@@ -22,6 +24,14 @@ pub async fn read_by_write_chunk(
 /// Lists the start of a directory. Returns how much of the reply came in the Reply chunk.
 pub async fn list_by_reply_chunk(mount: &Mount, dir: Handle) -> Result<usize, Cause> {
     either!(mount, mount => mount.list_by_reply_chunk(dir).await)
+}
+
+/// Fails, with the flavors that would do, if NFSv4 finds that `path` demands other security.
+pub async fn check_security(mount: &Mount, path: &Path) -> Result<(), Cause> {
+    match &*mount.0 {
+        Protocol::V3(_) => Ok(()),
+        Protocol::V4(mount) => crate::v4::check_security(&mount.lease, path).await,
+    }
 }
 
 /// Has the server forget the mount's NFSv4 session, if it has one.

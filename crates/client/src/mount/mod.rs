@@ -114,6 +114,8 @@ impl Mount {
     ///
     /// This takes no call, so a program that serves many users can do it for each request. Handles
     /// are valid under any credential. An [`OpenFile`] keeps the one that it was opened with.
+    ///
+    /// The server disregards the credential if the mount [has a fixed user](Self::has_fixed_user).
     pub fn with_credential(&self, credential: Credential) -> Self {
         let mut protocol = Protocol::clone(&self.0);
         match &mut protocol {
@@ -121,6 +123,12 @@ impl Mount {
             Protocol::V4(mount) => mount.credential = credential,
         }
         Self(Arc::new(protocol))
+    }
+
+    /// Whether every call acts as the holder of a key or of a Kerberos ticket. Such a mount must not
+    /// serve other users.
+    pub fn has_fixed_user(&self) -> bool {
+        self.connection().security.has_fixed_user()
     }
 
     /// Records the exports that MOUNT lists below this one.

@@ -18,11 +18,16 @@ use super::host;
 use super::remedy::Remedy;
 use super::report::{Check, Fault, Problem, Step};
 use super::target::{Target, Translation};
-use crate::{Cause, Transport};
+use crate::{Cause, Flavor, Transport};
 
 /// The check for a call that failed.
 pub(super) fn call(step: Step, cause: Cause) -> Check {
     use rpc::Error::{ChunkMismatch, Dropped, Malformed, RpcOverRdma, TimedOut};
+    if let Some(fault) = security_fault(&cause) {
+        return step
+            .failed(&cause, fault.remedy(Remedy::FixSecurity))
+            .with_error(cause);
+    }
     let (summary, problem) = match &cause {
         Cause::NeedsPrivilegedPort => (
             "the server refuses our source port".into(),
@@ -31,10 +36,6 @@ pub(super) fn call(step: Step, cause: Cause) -> Check {
         Cause::SecureExport => (
             "the server refuses the export over RDMA, which has no privileged ports".into(),
             Fault::SecureExport.remedy(Remedy::TrustRdma),
-        ),
-        Cause::NeedsKerberos => (
-            "the export does not take AUTH_SYS".into(),
-            Fault::NeedsKerberos.remedy(Remedy::AllowAuthSys),
         ),
         Cause::Denied(uid) | Cause::NotPermitted(uid) => (
             format!("permission denied to uid {uid}"),
@@ -60,6 +61,28 @@ pub(super) fn call(step: Step, cause: Cause) -> Check {
         }
     };
     step.failed(summary, problem)
+}
+
+/// The fault, if `cause` has to do with keys, certificates or Kerberos.
+pub(super) fn security_fault(cause: &Cause) -> Option<Fault> {
+    use rpc::Error::{
+        Altered, HandshakeAborted, Kerberos, KerberosDeclined, TicketRejected, Tls, TlsDeclined,
+    };
+    Some(match cause {
+        Cause::WrongSecurity {
+            used: Flavor::Sys,
+            accepted,
+        } if !accepted.is_empty() && !accepted.contains(&Flavor::Sys) => Fault::NeedsKerberos,
+        Cause::WrongSecurity { .. } => Fault::WrongSecurity,
+        Cause::NeedsKey
+        | Cause::KeyRefused(_)
+        | Cause::UnknownServerKey(_)
+        | Cause::ServerKeyChanged { .. } => Fault::Key,
+        Cause::KeyFile(_) | Cause::Rpc(Tls(_) | TlsDeclined | HandshakeAborted) => Fault::Tls,
+        Cause::Rpc(Kerberos(_) | TicketRejected(_) | KerberosDeclined | Altered) => Fault::Kerberos,
+        Cause::RdmaLacksTls { .. } | Cause::NoClearRdma(_) => Fault::TlsOnly,
+        _ => return None,
+    })
 }
 
 pub(super) fn bad_transfer() -> Problem {

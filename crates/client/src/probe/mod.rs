@@ -182,6 +182,8 @@ async fn verdict(
             mount_port,
             export: location.path().into(),
             mount_note,
+            flavor: target.dialer.security.flavor(),
+            has_keys: target.dialer.security.own_key().is_some(),
         });
     }
     // Among equally significant failures, take that of the preferred transport, which comes first.

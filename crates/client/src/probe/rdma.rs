@@ -80,6 +80,11 @@ async fn connect(
     let cause = match dialer.dial(transport, port, step_timeout).await {
         Ok(connection) => {
             let took = start.elapsed();
+            if dialer.security.has_tls() {
+                let summary = format!("to the port that the server has named, in {took:.1?}");
+                checklist.push(Step::Connection.passed(summary));
+                return Ok(connection);
+            }
             let summary = format!("to port {port} in {took:.1?}");
             let check = if asks_iwpmd && took >= IWPMD_DELAY {
                 Step::Connection.warning(summary, Fault::Iwpmd.remedy(Remedy::StopIwpmd))
@@ -88,6 +93,9 @@ async fn connect(
             };
             checklist.push(check.with("port", Fact::Number(port.into())));
             return Ok(connection);
+        }
+        Err(cause) if diagnose::security_fault(&cause).is_some() => {
+            return Err(checklist.abort(diagnose::call(Step::Connection, cause)));
         }
         Err(cause) => cause,
     };

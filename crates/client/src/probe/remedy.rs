@@ -33,8 +33,8 @@ pub enum Remedy {
     UsePrivilegedPort,
     /// Use TCP, or have the export marked `insecure`, or have the server trust RDMA.
     TrustRdma,
-    /// Have the export accept AUTH_SYS from this client.
-    AllowAuthSys,
+    /// Mend what the check's error says about keys, certificates or Kerberos.
+    FixSecurity,
     /// Check the file's owner and mode, or act as another user.
     CheckOwnerAndMode,
     /// Repair the RDMA device. The software transports work without it.

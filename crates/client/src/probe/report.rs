@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::remedy::{MountNote, Remedy, SkipReason};
-use crate::{Cause, Transport, Version};
+use crate::{Cause, Flavor, Transport, Version};
 
 /// The checks of one probe. All text in it is safe to show on a terminal.
 #[derive(Clone, Debug)]
@@ -45,12 +45,17 @@ pub struct Working {
     pub export: PathBuf,
     /// What Linux needs in order to mount it from this host, if there is anything.
     pub mount_note: Option<MountNote>,
+    /// The flavor with which it was reached.
+    pub flavor: Flavor,
+    /// Whether RDMA has joined a session that was made with keys.
+    pub has_keys: bool,
 }
 
 impl Working {
-    /// Whether Linux could mount it over one of the transports. Only flitfs speaks our Omni-Path.
+    /// Whether Linux could mount it over one of the transports. Only flitfs speaks our Omni-Path, and
+    /// has keys.
     pub fn is_mountable(&self) -> bool {
-        self.transports != [Transport::Opa]
+        self.transports != [Transport::Opa] && !self.has_keys
     }
 }
 
@@ -144,6 +149,7 @@ named! {
         SocketBuffers "socket_buffers" "socket buffers",
         UdpPort "udp_port" "RoCE's UDP port",
         Tcp "tcp" "TCP",
+        Security "security" "security",
         Versions "nfs_versions" "NFS versions",
         Mountd "mountd" "MOUNT service",
         Rpcbind "rpcbind" "rpcbind",
@@ -178,6 +184,11 @@ named! {
         UnprivilegedPort "unprivileged_port" "the server wants a privileged source port",
         SecureExport "secure_export" "the export is `secure`, and the server does not trust RDMA",
         NeedsKerberos "needs_kerberos" "the export demands Kerberos",
+        WrongSecurity "wrong_security" "the export demands another flavor, or TLS",
+        Key "key" "one end does not accept the other's key",
+        Tls "tls" "the TLS handshake fails",
+        Kerberos "kerberos" "Kerberos fails",
+        TlsOnly "tls_only" "the server is reached over TLS, which RDMA lacks",
         PermissionDenied "permission_denied" "this user may not reach the path",
         NoDevice "no_device" "this host has no usable RDMA device",
         LockedMemory "locked_memory" "the locked-memory limit is too low",

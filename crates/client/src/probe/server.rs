@@ -12,12 +12,15 @@ use super::remedy::{Remedy, SkipReason};
 use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
 use super::target::{Location, Target, Translation};
 use super::{Probe, diagnose, tree};
-use crate::diagnostics::{self, Connection, Dialer, Export, ListedExport, Mountd, within};
+use crate::diagnostics::{
+    self, Connection, Dialer, Export, ListedExport, Mountd, Security, within,
+};
 use crate::mount::Node;
 use crate::{Cause, Version, escape};
 
 pub(super) const STEPS: &[Step] = &[
     Step::Tcp,
+    Step::Security,
     Step::Versions,
     Step::Mountd,
     Step::Rpcbind,
@@ -29,9 +32,7 @@ pub(super) const STEPS: &[Step] = &[
 impl Target {
     pub(super) async fn examine(probe: &Probe, checklist: &mut Checklist) -> Option<Self> {
         let reached = Dialer::reach(&probe.url, &probe.options, probe.step_timeout).await;
-        let (dialer, tcp) = reached
-            .map_err(|cause| checklist.push(unreached(cause)))
-            .ok()?;
+        let (mut dialer, tcp) = reached.map_err(|cause| unreached(cause, checklist)).ok()?;
         let addr = dialer.addr;
         let names = Fact::Names(vec![addr.to_string()]);
         checklist.push(
@@ -39,6 +40,21 @@ impl Target {
                 .passed(format_args!("connected to {addr}"))
                 .with("addresses", names),
         );
+        let secured = within(probe.disk_timeout(), secure(&mut dialer, tcp.clone())).await;
+        let tcp = match secured {
+            Ok(tcp) => {
+                checklist.push(describe_security(&dialer.security));
+                tcp
+            }
+            Err(cause) if diagnose::security_fault(&cause).is_some() => {
+                checklist.push(diagnose::call(Step::Security, cause));
+                return None;
+            }
+            Err(_) => {
+                checklist.push(Step::Security.skipped("the server does not answer"));
+                tcp
+            }
+        };
         let mut target = Self {
             probe: probe.clone(),
             dialer,
@@ -58,7 +74,9 @@ impl Target {
     async fn check_export(&mut self, checklist: &mut Checklist) -> Result<(), Aborted> {
         let offered = self.versions(checklist).await?;
         let options = &self.probe.options;
-        if offered.has_v4 && (!offered.has_v3 || options.nfs_version.is_some()) {
+        // Only a session can be joined by RDMA in clear text.
+        let has_keys = self.dialer.security.own_key().is_some();
+        if offered.has_v4 && (!offered.has_v3 || options.nfs_version.is_some() || has_keys) {
             checklist.push(Step::Mountd.skipped(tree::NEEDLESS));
             return self.find_in_tree(checklist).await;
         }
@@ -312,8 +330,32 @@ async fn versions(connection: &Connection) -> Result<Vec<&'static str>, Cause> {
     Ok(versions)
 }
 
-fn unreached(cause: Cause) -> Check {
-    match cause {
+/// Makes a first call, which shows whether the server wants a key, and whether it accepts ours or our
+/// ticket. Returns the connection to go on with.
+async fn secure(dialer: &mut Dialer, mut tcp: Connection) -> Result<Connection, Cause> {
+    loop {
+        match tcp.serves(flitfs_nfs::v4::VERSION).await {
+            Ok(_) => return Ok(tcp),
+            Err(cause) => tcp = dialer.strengthen(tcp.first_call_cause(cause)).await?,
+        }
+    }
+}
+
+fn describe_security(security: &Security) -> Check {
+    let flavor = security.flavor();
+    let (name, summary) = match security.server_key() {
+        Some(key) => ("key", format!("TLS with keys; the server's is {key}")),
+        None if security.has_tls() => ("tls", format!("TLS with a certificate, and sec={flavor}")),
+        None => ("none", format!("no TLS, and sec={flavor}")),
+    };
+    Step::Security
+        .passed(summary)
+        .with("xprtsec", Fact::Names(vec![name.into()]))
+        .with("sec", Fact::Names(vec![flavor.to_string()]))
+}
+
+fn unreached(cause: Cause, checklist: &mut Checklist) {
+    let check = match cause {
         Cause::UnknownHost(error) => {
             Step::Tcp.failed(error, Fault::UnknownHost.remedy(Remedy::CheckHostName))
         }
@@ -321,8 +363,14 @@ fn unreached(cause: Cause) -> Check {
             format_args!("cannot connect to {addr}: {error}"),
             Fault::NoServer.remedy(Remedy::CheckServerRuns),
         ),
+        Cause::KeyFile(_) => diagnose::call(Step::Security, cause),
+        _ if diagnose::security_fault(&cause).is_some() => {
+            checklist.push(Step::Tcp.passed("connected"));
+            diagnose::call(Step::Security, cause)
+        }
         cause => diagnose::call(Step::Tcp, cause),
-    }
+    };
+    checklist.push(check);
 }
 
 fn no_mountd(cause: Cause) -> Check {

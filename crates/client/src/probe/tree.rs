@@ -10,7 +10,7 @@ use super::diagnose;
 use super::remedy::Remedy;
 use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
 use super::target::{Location, Target};
-use crate::diagnostics::within;
+use crate::diagnostics::{check_security, within};
 use crate::mount::{Cookie, Mount};
 use crate::{Cause, escape};
 
@@ -26,7 +26,11 @@ impl Target {
         self.mount = Some(mount.clone());
 
         let path = self.probe.url.path();
-        let node = match self.resolve(&mount, path).await {
+        let found = async {
+            within(self.probe.disk_timeout(), check_security(&mount, path)).await?;
+            self.resolve(&mount, path).await
+        };
+        let node = match found.await {
             Ok(node) => node,
             Err(cause) => return Err(self.explain_lookup(&mount, cause, checklist).await),
         };
@@ -65,7 +69,10 @@ impl Target {
         cause: Cause,
         checklist: &mut Checklist,
     ) -> Aborted {
-        if matches!(cause, Cause::NeedsPrivilegedPort | Cause::NeedsKerberos) {
+        if matches!(
+            cause,
+            Cause::NeedsPrivilegedPort | Cause::WrongSecurity { .. }
+        ) {
             return checklist.abort(diagnose::call(Step::Export, cause));
         }
         let path = self.probe.url.path();

@@ -10,7 +10,7 @@ use std::time::Duration;
 use flitfs_nfs::v3::Status;
 use flitfs_nfs::{Outcome, mount, rpcbind};
 use flitfs_rpc::client::ReplySize;
-use flitfs_rpc::{self as rpc, PAYLOAD_BYTES_MAX, Refusal};
+use flitfs_rpc::{self as rpc, Flavor, PAYLOAD_BYTES_MAX, Refusal};
 use flitfs_xdr::List;
 use tracing::debug;
 
@@ -194,9 +194,16 @@ pub(super) async fn try_mount(
         Outcome::Ok(mounted) => mounted,
         Outcome::Failed(status, ()) => return Ok(Err(status)),
     };
-    let usable = |flavor: &u32| [mount::AUTH_NONE, mount::AUTH_SYS].contains(flavor);
-    if !mounted.flavors.is_empty() && !mounted.flavors.iter().any(usable) {
-        return Err(Cause::NeedsKerberos);
+    let used = mountd.security.flavor();
+    let is_listed = |flavor: &Flavor| mounted.flavors.contains(&flavor.number());
+    // An export that accepts AUTH_NONE takes the calls of AUTH_SYS too, as those of nobody.
+    if !mounted.flavors.is_empty()
+        && !is_listed(&used)
+        && !(used == Flavor::Sys && is_listed(&Flavor::None))
+    {
+        let known = |&number: &u32| Flavor::ALL.into_iter().find(|it| it.number() == number);
+        let accepted = mounted.flavors.iter().filter_map(known).collect();
+        return Err(Cause::WrongSecurity { used, accepted });
     }
     Ok(Ok(Export {
         path: path.components().collect(),

@@ -1,7 +1,7 @@
 //! Reading and setting a file's ACL.
 
 use bytes::Bytes;
-use flitfs_nfs::v4::{self, Bitmap, Stateid};
+use flitfs_nfs::v4::{self, Bitmap, Owner, Stateid};
 
 use super::compound::Compound;
 use super::{Mount, attributes};
@@ -20,17 +20,24 @@ impl Mount {
         let call = Compound::at(file.handle).then_getattr(Bitmap::ACL);
         let answer = self.call(call.expecting(ACL_BYTES_MAX)).await?;
         let aces = answer.results()?.take::<v4::GetAttr>()?.acl;
-        Ok(StoredAcl::from_nfs4(
-            &aces.unwrap_or_default(),
-            &file.metadata,
-        ))
+        let mut aces = aces.unwrap_or_default();
+        for ace in &mut aces {
+            ace.who = attributes::id_in(ace).map_or(ace.who, Owner::Id);
+        }
+        Ok(StoredAcl::from_nfs4(&aces, &file.metadata))
     }
 
     pub(crate) async fn set_acl(&self, file: &Node, acl: &StoredAcl) -> Result<(), Cause> {
+        let mut aces = acl.to_nfs4(&file.metadata);
+        let name_in = |ace| attributes::name_in(ace, self.domain.as_deref()?);
+        let names = Vec::from_iter(aces.iter().map(name_in));
+        for (ace, name) in aces.iter_mut().zip(&names) {
+            ace.who = name.as_deref().map_or(ace.who, Owner::Name);
+        }
         let call = Compound::at(file.handle).then(&v4::SetAttr {
             stateid: Stateid::ANONYMOUS,
             attributes: v4::Attributes {
-                acl: Some(acl.to_nfs4(&file.metadata)),
+                acl: Some(aces),
                 ..v4::Attributes::default()
             },
         });

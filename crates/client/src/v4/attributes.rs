@@ -1,10 +1,10 @@
 //! Attributes, between their form on the wire and ours.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use flitfs_nfs::v4::{self, Attributes, Bitmap, Owner, Stateid};
+use flitfs_nfs::v4::{self, Ace, Attributes, Bitmap, Owner, Stateid};
 use parking_lot::Mutex;
 
 use crate::acl::Acl;
@@ -87,10 +87,63 @@ pub(super) fn to_wire(to: SetAttributes) -> Attributes<'static> {
     }
 }
 
-pub(super) fn set(to: SetAttributes) -> v4::SetAttr<'static> {
-    v4::SetAttr {
-        stateid: Stateid::ANONYMOUS,
-        attributes: to_wire(to),
+/// Attributes to set, with the names of their owner and group if the server needs those.
+pub(super) struct ToSet {
+    to: SetAttributes,
+    owner: Option<Vec<u8>>,
+    group: Option<Vec<u8>>,
+}
+
+impl ToSet {
+    pub(super) fn new(to: SetAttributes, domain: Option<&[u8]>) -> Self {
+        Self {
+            to,
+            owner: domain
+                .zip(to.uid)
+                .and_then(|(domain, uid)| USERS.name(uid, domain)),
+            group: domain
+                .zip(to.gid)
+                .and_then(|(domain, gid)| GROUPS.name(gid, domain)),
+        }
+    }
+
+    pub(super) fn operation(&self) -> v4::SetAttr<'_> {
+        let mut attributes = to_wire(self.to);
+        attributes.owner = self.owner.as_deref().map(Owner::Name).or(attributes.owner);
+        attributes.owner_group = self
+            .group
+            .as_deref()
+            .map(Owner::Name)
+            .or(attributes.owner_group);
+        v4::SetAttr {
+            stateid: Stateid::ANONYMOUS,
+            attributes,
+        }
+    }
+}
+
+/// The `@domain` of an owner that the server has given by name.
+pub(super) fn domain(owner: Option<Owner<'_>>) -> Option<&[u8]> {
+    let Owner::Name(name) = owner? else {
+        return None;
+    };
+    Some(&name[name.iter().rposition(|&byte| byte == b'@')?..])
+}
+
+/// The ID that this machine has for the user or group that an ACL's entry names.
+pub(super) fn id_in(ace: &Ace) -> Option<u32> {
+    // `OWNER@` and its like have no domain.
+    let is_account = domain(Some(ace.who))? != b"@";
+    is_account
+        .then(|| IdMap::of(ace).id(Some(ace.who)))
+        .filter(|&id| id != UNKNOWN_ID)
+}
+
+/// The name in `domain` of the user or group that an ACL's entry gives by number.
+pub(super) fn name_in(ace: &Ace, domain: &[u8]) -> Option<Vec<u8>> {
+    match ace.who {
+        Owner::Id(id) => IdMap::of(ace).name(id, domain),
+        Owner::Name(_) => None,
     }
 }
 
@@ -98,17 +151,39 @@ pub(super) fn set(to: SetAttributes) -> v4::SetAttr<'static> {
 /// `name@domain`.
 struct IdMap {
     look_up: fn(&OsStr) -> Option<u32>,
+    name_of: fn(u32) -> Option<OsString>,
     /// A lookup may ask a directory service, and a listing has the same few names over and over.
     known: Mutex<BTreeMap<Vec<u8>, u32>>,
 }
 
-static USERS: IdMap = IdMap::new(|name| Some(uzers::get_user_by_name(name)?.uid()));
-static GROUPS: IdMap = IdMap::new(|name| Some(uzers::get_group_by_name(name)?.gid()));
+static USERS: IdMap = IdMap::new(
+    |name| Some(uzers::get_user_by_name(name)?.uid()),
+    |uid| Some(uzers::get_user_by_uid(uid)?.name().into()),
+);
+static GROUPS: IdMap = IdMap::new(
+    |name| Some(uzers::get_group_by_name(name)?.gid()),
+    |gid| Some(uzers::get_group_by_gid(gid)?.name().into()),
+);
 
 impl IdMap {
-    const fn new(look_up: fn(&OsStr) -> Option<u32>) -> Self {
+    const fn new(look_up: fn(&OsStr) -> Option<u32>, name_of: fn(u32) -> Option<OsString>) -> Self {
         let known = Mutex::new(BTreeMap::new());
-        Self { look_up, known }
+        Self {
+            look_up,
+            name_of,
+            known,
+        }
+    }
+
+    fn of(ace: &Ace) -> &'static Self {
+        match ace.flags & Ace::IDENTIFIER_GROUP {
+            0 => &USERS,
+            _ => &GROUPS,
+        }
+    }
+
+    fn name(&self, id: u32, domain: &[u8]) -> Option<Vec<u8>> {
+        Some([(self.name_of)(id)?.as_bytes(), domain].concat())
     }
 
     fn id(&self, owner: Option<Owner>) -> u32 {

@@ -211,7 +211,10 @@ impl<'l> CompoundReply<'l> {
             Status::ROFS => Cause::ReadOnly,
             Status::ACCESS => Cause::Denied(self.uid),
             Status::PERM => Cause::NotPermitted(self.uid),
-            Status::WRONGSEC => Cause::NeedsKerberos,
+            Status::WRONGSEC => Cause::WrongSecurity {
+                used: self.connection.security.flavor(),
+                accepted: Vec::new(),
+            },
             Status::GRACE => Cause::GracePeriod,
             Status::MINOR_VERS_MISMATCH => Cause::NoVersion,
             status => Cause::Io(io::Error::new(status.kind(), status)),

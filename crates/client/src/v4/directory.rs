@@ -163,7 +163,7 @@ impl Mount {
         to: NameInDir<'_>,
     ) -> Result<ChangeOutcome<()>, Cause> {
         let call = match set_first {
-            Some((file, new)) => Compound::at(file).then(&attributes::set(new)),
+            Some((file, new)) => Compound::at(file).then(&self.to_set(new).operation()),
             None => Compound::new(),
         };
         let call = call.then(&v4::PutFh(from.dir)).then(&v4::SaveFh);

@@ -14,6 +14,7 @@ mod delegations;
 mod directory;
 mod file;
 mod lease;
+mod secinfo;
 mod session;
 mod slots;
 mod xattr;
@@ -24,10 +25,12 @@ use std::time::Duration;
 
 use compound::{Compound, CompoundReply, PROCEDURE};
 use flitfs_nfs::v4::{self, Bitmap, Status};
+use flitfs_rpc::Flavor;
 pub(crate) use lease::delegation::HeldDelegation;
 pub(crate) use lease::open::{LazyOpen, OpenRef};
 pub(crate) use lease::open_state::LockOwnerId;
 pub(crate) use lease::renewal::RenewedLease;
+pub(crate) use secinfo::check_security;
 
 use crate::connection::Connection;
 use crate::credential::Credential;
@@ -62,6 +65,8 @@ pub(crate) struct Mount {
     /// The attributes that the server knows, and those that an exclusive create can set.
     supported: Bitmap,
     exclusive_settable: Bitmap,
+    /// The server's `@domain`, if owners must be sent to it by name.
+    domain: Option<Arc<[u8]>>,
 }
 
 impl Mount {
@@ -76,6 +81,9 @@ impl Mount {
                 walk = walk.then(&v4::Lookup(name));
             }
             let answer = lease.call(walk.then_getfh_getattr(CAPABILITIES)).await?;
+            if answer.status == Some(Status::WRONGSEC) {
+                check_security(&lease, path).await?;
+            }
             if runs.len() == 0 {
                 break answer;
             }
@@ -97,6 +105,11 @@ impl Mount {
         )?;
         let supported = found.supported_attrs.unwrap_or(Bitmap::EMPTY);
         let exclusive_settable = found.suppattr_exclcreat.unwrap_or(Bitmap::EMPTY);
+        // Under Kerberos, nfsd takes no numeric owners (RFC 8881 §5.9).
+        let is_kerberos = matches!(lease.connection.security.flavor(), Flavor::Kerberos(_));
+        let domain = attributes::domain(found.owner)
+            .filter(|_| is_kerberos)
+            .map(Arc::from);
         let path = path.into();
         Ok(Self {
             credential: lease.connection.credential.clone(),
@@ -109,6 +122,7 @@ impl Mount {
             limits,
             supported,
             exclusive_settable,
+            domain,
         })
     }
 
@@ -126,12 +140,16 @@ impl Mount {
         self.call(call).await?.results()?.take_metadata()
     }
 
+    fn to_set(&self, to: SetAttributes) -> attributes::ToSet {
+        attributes::ToSet::new(to, self.domain.as_deref())
+    }
+
     pub(crate) async fn set_attributes(
         &self,
         file: Handle,
         to: SetAttributes,
     ) -> Result<Option<Metadata>, Cause> {
-        let call = Compound::at(file).then_once(&attributes::set(to));
+        let call = Compound::at(file).then_once(&self.to_set(to).operation());
         let answer = self.call(call.then_getattr(attributes::METADATA)).await?;
         let mut results = answer.results()?;
         results.take::<v4::SetAttr>()?;
@@ -181,5 +199,6 @@ const CAPABILITIES: Bitmap = Bitmap::of(&[
     Bitmap::LEASE_TIME,
     Bitmap::MAXREAD,
     Bitmap::MAXWRITE,
+    Bitmap::OWNER,
     Bitmap::SUPPATTR_EXCLCREAT,
 ]);

@@ -77,7 +77,7 @@ impl LocalExport {
     ) -> io::Result<Self> {
         let boundary = Boundary::new(&root, state)?;
         if boundary.is_hidden(&fd::stat(&root)?) {
-            return Err(io::Error::other("it holds the server's own state"));
+            return Err(io::Error::other("it holds the server's own state or key"));
         }
         if root.volume.kind == FsType::Unservable {
             return Err(io::Error::other("procfs and autofs cannot be served"));

@@ -90,11 +90,14 @@ pub struct ProtectedOperations {
     pub must_allow: Bitmap,
 }
 
-/// The protection that a server grants (`state_protect4_r`). The other kinds need RPCSEC_GSS.
+/// The protection that a server grants (`state_protect4_r`). SP4_SSV is never granted.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+#[repr(u32)]
 pub enum GrantedProtection {
     /// No protection.
     None = 0,
+    /// By the machine's RPCSEC_GSS credential.
+    MachineCredential(ProtectedOperations) = 1,
 }
 
 /// A peer's software (`nfs_impl_id4`).

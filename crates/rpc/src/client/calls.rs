@@ -12,58 +12,22 @@ use std::convert::Infallible;
 use std::future::poll_fn;
 use std::mem;
 use std::num::NonZeroUsize;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use flitfs_xdr::{Encode, Message};
-use tokio::sync::{mpsc, oneshot, watch};
+use flitfs_xdr::Encode;
+use tokio::sync::mpsc;
 use tokio::time::{self, Instant, Interval, MissedTickBehavior};
 use tracing::debug;
 
+use super::Config;
 use super::callbacks::{self, Callbacks};
-use super::outage::OutageLog;
+use super::request::{ConnectionStatus, OutgoingCall, Request};
 use super::suspension::SuspensionDetector;
-use super::{Config, Reply};
 use crate::transport::{CallOutcome, RawReply, ReplySize, Requester, RequesterEvent};
 use crate::{CallHeader, Credential, Error, Procedure};
-
-/// A call, as its caller hands it over.
-pub(super) struct Request {
-    pub(super) xid: u32,
-    pub(super) procedure: Procedure,
-    pub(super) message: Message,
-    pub(super) reply_size: ReplySize,
-    pub(super) caller: oneshot::Sender<Result<Reply, Error>>,
-}
-
-/// What the driver lets callers see of the connection.
-#[derive(Debug)]
-pub(super) struct ConnectionStatus {
-    pub(super) connections: watch::Sender<u64>,
-    pub(super) credits: AtomicUsize,
-    pub(super) is_server_away: AtomicBool,
-    /// Set once the client is hard.
-    pub(super) hard: OnceLock<Arc<OutageLog>>,
-    next_xid: AtomicU32,
-}
-
-impl ConnectionStatus {
-    pub(super) fn new(requester: &impl Requester, first_xid: u32) -> Self {
-        Self {
-            connections: watch::Sender::new(1),
-            credits: requester.credits().into(),
-            is_server_away: AtomicBool::new(false),
-            hard: OnceLock::new(),
-            next_xid: first_xid.into(),
-        }
-    }
-
-    pub(super) fn new_xid(&self) -> u32 {
-        self.next_xid.fetch_add(1, Ordering::Relaxed)
-    }
-}
 
 /// The calls of one client, and the record of how its server has been answering.
 pub(super) struct CallTable {
@@ -93,6 +57,8 @@ struct Pending {
     request: Request,
     /// Numbers the calls in the order in which they were made.
     sequence: u64,
+    /// The RPCSEC_GSS sequence number of the last transmission.
+    gss_sequence: u32,
     sent_at: Instant,
     transmissions: u32,
     /// How many connections broke while this call was outstanding, having answered other calls but
@@ -233,15 +199,24 @@ impl CallTable {
             if call.request.caller.is_closed() {
                 continue;
             }
+            let OutgoingCall {
+                xid,
+                procedure,
+                auth,
+                arguments,
+                reply_size,
+            } = &call.request.call;
+            let (message, gss_sequence) = match auth.seal(*xid, *procedure, arguments) {
+                Ok(sealed) => sealed,
+                Err(error) => {
+                    call.request.end(Err(error));
+                    continue;
+                }
+            };
+            call.gss_sequence = gss_sequence;
             call.sent_at = Instant::now();
             call.transmissions += 1;
-            let Request {
-                xid,
-                message,
-                reply_size,
-                ..
-            } = &call.request;
-            let result = requester.send(*xid, message, reply_size);
+            let result = requester.send(*xid, &message, reply_size);
             self.sent.insert(*xid, call);
             result?;
         }
@@ -257,6 +232,7 @@ impl CallTable {
         self.unsent.push_back(Pending {
             request,
             sequence: self.last_sequence,
+            gss_sequence: 0,
             sent_at: now,
             transmissions: 0,
             breakages: 0,
@@ -268,7 +244,9 @@ impl CallTable {
         if let Some(call) = self.sent.remove(&xid) {
             self.oldest_answered = self.oldest_answered.min(call.sequence);
             self.note_answer();
-            let reply = reply.and_then(|raw| Reply::new(raw, call.transmissions > 1));
+            let auth = &call.request.call.auth;
+            let reply =
+                reply.and_then(|raw| auth.open(raw, call.gss_sequence, call.transmissions > 1));
             call.request.end(reply);
         } else if let Some(ping) = self.ping.take_if(|ping| ping.xid == xid)
             && ping.follows_calls
@@ -299,7 +277,7 @@ impl CallTable {
             && self.silent_since.elapsed() >= self.timeout / 3
         {
             self.status.is_server_away.store(true, Ordering::Relaxed);
-            log.note_silence(self.silent_since);
+            log.note_silence(self.silent_since, self.last_failure.as_deref());
         }
     }
 
@@ -368,7 +346,7 @@ impl CallTable {
             xid: self.status.new_xid(),
             procedure: Procedure {
                 number: 0,
-                ..call.request.procedure
+                ..call.request.call.procedure
             },
             credential: Credential::None,
         };
@@ -467,13 +445,6 @@ impl CallTable {
             return Instant::now() + TIMEOUT_MAX;
         }
         self.silent_since + self.timeout
-    }
-}
-
-impl Request {
-    fn end(self, result: Result<Reply, Error>) {
-        // The caller may have stopped waiting.
-        let _ = self.caller.send(result);
     }
 }
 

@@ -11,8 +11,9 @@ use flitfs_rdma::{self as rdma, Connection, Provider};
 use flitfs_runtime::Pool;
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Config;
+use super::{Config, TlsConfig};
 use crate::Error;
 use crate::rpcrdma::{Padding, RdmaRequester, private_data};
 use crate::tcp::TcpEndpoint;
@@ -80,6 +81,7 @@ impl Connector for RdmaConnector {
 pub(super) struct TcpConnector {
     addr: SocketAddr,
     timeout: Duration,
+    tls: Option<TlsConfig>,
     pool: Pool,
     /// The source port of the last connection. It is reused, because Linux's reply cache identifies
     /// a client by its port as well as its address.
@@ -91,9 +93,18 @@ impl TcpConnector {
         Self {
             addr,
             timeout: config.connect_timeout,
+            tls: config.tls.clone(),
             pool: Pool::default(),
             source_port: None,
         }
+    }
+
+    async fn connect_clear(&mut self) -> io::Result<TcpEndpoint> {
+        let stream = self.connect_stream().await?;
+        let local = stream.local_addr()?;
+        self.source_port = Some(local.port());
+        let capture = Flow::open(local, self.addr, Opener::Local);
+        TcpEndpoint::new(stream.into_std()?, self.pool.clone(), capture)
     }
 
     /// Connects from the last port, else from a privileged one, else from any.
@@ -131,16 +142,27 @@ impl Connector for TcpConnector {
     type Requester = TcpEndpoint;
 
     async fn connect(&mut self) -> Result<TcpEndpoint, Error> {
-        let connecting = tokio::time::timeout(self.timeout, self.connect_stream());
-        let stream = connecting.await.map_err(io::Error::from)??;
-        let local = stream.local_addr()?;
-        self.source_port = Some(local.port());
-        let capture = Flow::open(local, self.addr, Opener::Local);
-        Ok(TcpEndpoint::new(
-            stream.into_std()?,
-            self.pool.clone(),
-            capture,
-        )?)
+        let deadline = Instant::now() + self.timeout;
+        let mut pauses = HANDSHAKE_PAUSES.into_iter();
+        loop {
+            let connecting = timeout_at(deadline, self.connect_clear());
+            let mut endpoint = connecting.await.map_err(io::Error::from)??;
+            let Some(tls) = &self.tls else {
+                return Ok(endpoint);
+            };
+            let handshake = timeout_at(
+                deadline,
+                endpoint.request_tls(tls.null, tls.client.start()?),
+            );
+            match handshake.await.map_err(io::Error::from)? {
+                Ok(()) => return Ok(endpoint),
+                // A server that many clients reach at once ends some of their handshakes.
+                Err(Error::Io(_) | Error::Disconnected | Error::HandshakeAborted) => {}
+                Err(error) => return Err(error),
+            }
+            drop(endpoint);
+            sleep(pauses.next().ok_or(Error::HandshakeAborted)?).await;
+        }
     }
 
     async fn close(_: TcpEndpoint) {}
@@ -166,3 +188,9 @@ impl Connector for UnixConnector {
 
 /// The range that the Linux client draws from; well-known services crowd the ports below it.
 const PRIVILEGED_PORTS: Range<u16> = 665..1024;
+/// The pauses before further tries of a TLS handshake that the server has broken off.
+const HANDSHAKE_PAUSES: [Duration; 3] = [
+    Duration::from_millis(50),
+    Duration::from_millis(250),
+    Duration::from_secs(1),
+];

@@ -11,8 +11,9 @@ use tokio::time::{self, Instant};
 use tracing::debug;
 
 use super::Config;
-use super::calls::{CallTable, ConnectionStatus, Request};
+use super::calls::CallTable;
 use super::connect::{Connector, TcpConnector};
+use super::request::{ConnectionStatus, Request};
 use crate::Error;
 use crate::transport::Requester;
 

@@ -1,13 +1,16 @@
 //! Making calls.
 
+mod call_auth;
 mod callbacks;
 mod calls;
 mod connect;
 mod driver;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod kerberos;
 mod one_shot;
 mod outage;
+mod request;
 mod suspension;
 #[cfg(test)]
 mod tests;
@@ -21,16 +24,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use call_auth::CallAuth;
 pub use callbacks::Callbacks;
 pub use calls::slow_call_timeout;
-use calls::{ConnectionStatus, Request};
 use connect::{Connector, RdmaConnector, TcpConnector, UnixConnector};
 use driver::{Command, Driver};
 use flitfs_rdma as rdma;
 use flitfs_runtime::Pool;
 use flitfs_xdr::Encode;
+use futures_util::future::Either;
+use kerberos::Kerberos;
+pub use kerberos::KerberosConfig;
 pub use one_shot::OneShot;
 pub use outage::OutageLog;
+use request::{ConnectionStatus, OutgoingCall, RequestSender};
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use crate::Error;
@@ -38,7 +45,7 @@ pub use crate::reply::Reply;
 pub use crate::rpcrdma::{Delivery, Layout, Negotiated, Padding};
 pub use crate::transport::ReplySize;
 use crate::transport::Requester;
-use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, Transport};
+use crate::{Credential, Procedure, Transport};
 
 /// A connection to one server, which reconnects by itself.
 ///
@@ -49,7 +56,8 @@ pub struct Client(Arc<DriverHandle>);
 
 #[derive(Debug)]
 struct DriverHandle {
-    requests: mpsc::Sender<Request>,
+    sender: RequestSender,
+    kerberos: Option<Kerberos>,
     /// Dropping this sender stops the driver too.
     commands: mpsc::Sender<Command>,
     counting: tokio::sync::Mutex<()>,
@@ -59,7 +67,6 @@ struct DriverHandle {
     has_privileged_port: bool,
     negotiated: Option<Negotiated>,
     callback_bytes_max: usize,
-    status: Arc<ConnectionStatus>,
 }
 
 impl Client {
@@ -111,8 +118,10 @@ impl Client {
         let (commands, command_receiver) = mpsc::channel(4);
         // Servers remember replies by XID, so a new client must not repeat an old one's.
         let first_xid = getrandom::u32().map_err(io::Error::from)?;
+        let status = Arc::new(ConnectionStatus::new(&requester, first_xid));
         let handle = DriverHandle {
-            requests,
+            sender: RequestSender { requests, status },
+            kerberos: config.kerberos.clone().map(Kerberos::new),
             commands,
             counting: tokio::sync::Mutex::default(),
             has_switched_to_tcp: AtomicBool::new(false),
@@ -121,14 +130,13 @@ impl Client {
             transport: config.transport,
             has_privileged_port: connector.has_privileged_port(),
             callback_bytes_max: requester.reverse_bytes_max(),
-            status: Arc::new(ConnectionStatus::new(&requester, first_xid)),
         };
         let driver = Driver::new(
             connector,
             requester,
             request_receiver,
             &config,
-            handle.status.clone(),
+            handle.sender.status.clone(),
         );
         Ok((Self(Arc::new(handle)), driver.run(command_receiver)))
     }
@@ -143,35 +151,23 @@ impl Client {
         arguments: &A,
         reply_size: ReplySize,
     ) -> impl Future<Output = Result<Reply, Error>> + Send + use<'a, A> {
-        let xid = self.0.status.new_xid();
-        let mut message = CallHeader {
-            xid,
-            procedure,
-            credential: credential.clone(),
-        }
-        .to_message();
-        message.put(arguments);
-        async move {
-            if message.len() > MESSAGE_BYTES_MAX {
-                return Err(Error::TooLong {
-                    bytes: message.len(),
-                    max: MESSAGE_BYTES_MAX,
-                });
+        let DriverHandle {
+            sender, kerberos, ..
+        } = &*self.0;
+        let xid = sender.new_xid();
+        let arguments = arguments.to_message();
+        match (kerberos, credential) {
+            (Some(kerberos), Credential::Sys(_)) => {
+                let call = kerberos.call(sender, xid, procedure, arguments, reply_size);
+                Either::Left(Box::pin(call))
             }
-            let (caller, reply) = oneshot::channel();
-            let request = Request {
+            (None, _) | (Some(_), Credential::None) => Either::Right(sender.call(OutgoingCall {
                 xid,
                 procedure,
-                message,
+                auth: CallAuth::Plain(credential.clone()),
+                arguments,
                 reply_size,
-                caller,
-            };
-            self.0
-                .requests
-                .send(request)
-                .await
-                .map_err(|_| Error::Closed)?;
-            reply.await.map_err(|_| Error::Closed)?
+            })),
         }
     }
 
@@ -190,7 +186,8 @@ impl Client {
     }
 
     /// Gives up RDMA for good, and continues at the same server's TCP address. Unanswered calls are
-    /// sent again there, as after any broken connection. Only `config`'s `connect_timeout` is used.
+    /// sent again there, as after any broken connection. Of `config`, only `connect_timeout` and
+    /// `tls` are used.
     pub fn switch_to_tcp(&self, addr: SocketAddr, config: &Config) {
         if !self.0.has_switched_to_tcp.swap(true, Ordering::Relaxed) {
             let connector = TcpConnector::new(addr, config);
@@ -202,17 +199,17 @@ impl Client {
     /// Lets no call fail from now on for want of a reply, as on a `hard` mount. The client goes on
     /// reconnecting and retransmitting for as long as a caller waits, and tells `log` of outages.
     pub fn make_hard(&self, log: Arc<OutageLog>) {
-        _ = self.0.status.hard.set(log);
+        _ = self.0.sender.status.hard.set(log);
     }
 
     /// Whether [`Self::make_hard`] has been called.
     pub fn is_hard(&self) -> bool {
-        self.0.status.hard.get().is_some()
+        self.0.sender.status.hard.get().is_some()
     }
 
     /// Whether the server has stayed silent or could not be reached, and has not replied since.
     pub fn is_server_away(&self) -> bool {
-        self.0.status.is_server_away.load(Ordering::Relaxed)
+        self.0.sender.status.is_server_away.load(Ordering::Relaxed)
     }
 
     /// Whether the first connection came from a TCP port below 1024.
@@ -233,12 +230,12 @@ impl Client {
     /// How many connections have been made. When this changes, whatever the server had bound to the
     /// old connection, such as a backchannel, is lost.
     pub fn connections(&self) -> watch::Receiver<u64> {
-        self.0.status.connections.subscribe()
+        self.0.sender.status.connections.subscribe()
     }
 
     /// How many calls the transport lets us have outstanding: over RDMA, the server's last grant.
     pub fn credits(&self) -> usize {
-        self.0.status.credits.load(Ordering::Relaxed)
+        self.0.sender.status.credits.load(Ordering::Relaxed)
     }
 
     /// The RDMA provider's counters for the present connection, if it keeps any. Between two
@@ -261,6 +258,11 @@ impl Client {
     ///
     /// Call this before the process exits: nothing else tells an RDMA server that we are gone.
     pub async fn close(&self) {
+        if let Some(kerberos) = &self.0.kerberos
+            && !self.is_server_away()
+        {
+            kerberos.destroy(&self.0.sender).await;
+        }
         // If the channel is closed, the driver has stopped already.
         let _ = self.0.commands.send(Command::Stop).await;
         self.0.commands.closed().await;
@@ -272,6 +274,10 @@ impl Client {
 pub struct Config {
     /// What carries the calls.
     pub transport: Transport,
+    /// The TLS that every TCP connection must use. RDMA has none.
+    pub tls: Option<TlsConfig>,
+    /// With this, each call that is given an AUTH_SYS credential is made with Kerberos instead.
+    pub kerberos: Option<KerberosConfig>,
     /// The server's UDP port, for software RoCE.
     pub udp_port: u16,
     /// The settings of software Omni-Path.
@@ -293,10 +299,21 @@ pub struct Config {
     pub has_own_thread: bool,
 }
 
+/// How to protect a TCP connection.
+#[derive(Clone, Debug)]
+pub struct TlsConfig {
+    /// What to show to the server, and what to expect of it.
+    pub client: flitfs_tls::Client,
+    /// The NULL procedure of a program on the server's port, which is called to ask for TLS.
+    pub null: Procedure,
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
             transport: Transport::Tcp,
+            tls: None,
+            kerberos: None,
             udp_port: rdma::Config::default().udp_port,
             opa: rdma::OpaConfig::default(),
             connect_timeout: Duration::from_secs(10),

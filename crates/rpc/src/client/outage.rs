@@ -7,11 +7,14 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::warn;
 
+use crate::Error;
+
 /// Logs the start and the end of each outage of one server, once for all connections to it.
 #[derive(Debug)]
 pub struct OutageLog {
     server: SocketAddr,
     is_ongoing: AtomicBool,
+    has_named_cause: AtomicBool,
     last_ended: Mutex<Option<Instant>>,
 }
 
@@ -21,18 +24,25 @@ impl OutageLog {
         Self {
             server,
             is_ongoing: AtomicBool::new(false),
+            has_named_cause: AtomicBool::new(false),
             last_ended: Mutex::default(),
         }
     }
 
     /// Takes note that a connection has had no reply `since` then. That is no new outage if another
     /// connection has seen the server come back meanwhile.
-    pub(super) fn note_silence(&self, since: Instant) {
+    pub(super) fn note_silence(&self, since: Instant, failure: Option<&Error>) {
         let last_ended = self.last_ended.lock();
         if last_ended.is_none_or(|ended| ended <= since)
             && !self.is_ongoing.swap(true, Ordering::Relaxed)
         {
             warn!("server {} is not responding; still trying", self.server);
+        }
+        // Unlike an outage, this will not pass by itself.
+        if let Some(failure @ (Error::Tls(_) | Error::TlsDeclined)) = failure
+            && !self.has_named_cause.swap(true, Ordering::Relaxed)
+        {
+            warn!("not using server {}: {failure}", self.server);
         }
     }
 
@@ -42,6 +52,7 @@ impl OutageLog {
         }
         let mut last_ended = self.last_ended.lock();
         if self.is_ongoing.swap(false, Ordering::Relaxed) {
+            self.has_named_cause.store(false, Ordering::Relaxed);
             *last_ended = Some(Instant::now());
             warn!("server {} is back", self.server);
         }

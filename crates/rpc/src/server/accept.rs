@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use flitfs_capture::{Flow, Opener};
 use flitfs_rdma::{self as rdma, Origin, Provider};
 use flitfs_runtime::{LoopBalancer, Pool, RateLimitedLog, TcpListener, canonical};
+use flitfs_tls::PeerIdentity;
 use parking_lot::Mutex;
 use tracing::debug;
 
@@ -17,6 +18,7 @@ use super::backchannel::ReverseCalls;
 use super::connection::{Connection, STOPPING_WORK_TIMEOUT};
 use super::connection_limit::{CloseReason, ConnectionLimit, ConnectionPermit, PermitError};
 use super::dispatch::Dispatcher;
+use super::eviction_queue::EvictionQueue;
 use super::limits::Limits;
 use super::memory::{Accounts, ConnectionMemory};
 use super::orphans::Orphans;
@@ -24,7 +26,7 @@ use super::service::{Peer, Service};
 use crate::rpcrdma::{CreditPool, RdmaResponder, private_data};
 use crate::tcp::TcpEndpoint;
 use crate::transport::Responder;
-use crate::{Error, Transport};
+use crate::{Error, Transport, TransportSecurity};
 
 /// What listeners and their connections share.
 pub(super) struct Resources {
@@ -32,6 +34,7 @@ pub(super) struct Resources {
     pub(super) connection_limit: Arc<ConnectionLimit>,
     accounts: Accounts,
     orphans: Orphans,
+    handshakes: EvictionQueue,
     credit_pool: Arc<CreditPool>,
     /// The buffers of TCP, and the long buffers of the software RDMA providers.
     pub(super) pool: Pool,
@@ -65,6 +68,7 @@ impl Resources {
             limits,
             connection_limit,
             orphans: Orphans::default(),
+            handshakes: EvictionQueue::new(limits.handshakes(), limits.handshake),
             accounts: Accounts::new(&limits),
             credit_pool: CreditPool::new(limits.memory / 8),
             pool: Pool::default(),
@@ -78,6 +82,13 @@ impl Resources {
 pub(super) struct Acceptor<S> {
     service: Arc<S>,
     resources: Arc<Resources>,
+}
+
+/// A connection whose peer has asked for TLS, with the call that has `xid`.
+struct TlsRequest<R> {
+    xid: u32,
+    responder: R,
+    permit: ConnectionPermit,
 }
 
 impl<S: Service> Acceptor<S> {
@@ -129,17 +140,58 @@ impl<S: Service> Acceptor<S> {
     ) -> io::Result<()> {
         let local = canonical(stream.local_addr()?);
         let addr = canonical(stream.peer_addr()?);
-        let peer = Peer {
+        let mut peer = Peer {
             transport: Transport::Tcp,
             addr,
             origin: Origin::Tcp { local, peer: addr },
+            security: TransportSecurity::None,
         };
-        if let Some(session) = self.admit(&peer, &mut permit).await {
-            let capture = Flow::open(local, addr, Opener::Peer);
-            let responder = TcpEndpoint::new(stream, self.resources.pool.clone(), capture)?;
-            self.serve(peer, session, responder, permit).await;
+        let Some(mut session) = self.admit(&peer, &mut permit).await else {
+            return Ok(());
+        };
+        let capture = Flow::open(local, addr, Opener::Peer);
+        let mut responder = TcpEndpoint::new(stream, self.resources.pool.clone(), capture)?;
+        // This runs a second time if the peer asks for TLS.
+        while let Some(mut request) = self.serve(peer, session, responder, permit).await {
+            match Box::pin(self.accept_tls(&mut request)).await {
+                Ok(security) => peer.security = security,
+                Err(Error::Stopped) => break,
+                Err(error) => {
+                    self.service.authentication_failed(&peer, &error);
+                    break;
+                }
+            }
+            TlsRequest {
+                responder,
+                permit,
+                ..
+            } = request;
+            match self.admit(&peer, &mut permit).await {
+                Some(admitted) => session = admitted,
+                None => break,
+            }
         }
         Ok(())
+    }
+
+    async fn accept_tls(
+        &self,
+        request: &mut TlsRequest<TcpEndpoint>,
+    ) -> Result<TransportSecurity, Error> {
+        let tls = self.service.authenticator().tls.as_ref();
+        let session = tls.ok_or(Error::TlsDeclined)?.start()?;
+        let slot = self.resources.handshakes.add();
+        let identity = tokio::select! {
+            biased;
+            identity = request.responder.accept_tls(request.xid, session) => identity?,
+            () = slot.evicted() => return Err(Error::HandshakeAborted),
+            _ = request.permit.close_requested() => return Err(Error::Stopped),
+        };
+        Ok(match identity {
+            PeerIdentity::Anonymous => TransportSecurity::Tls,
+            PeerIdentity::Certified => TransportSecurity::MutualTls,
+            PeerIdentity::Key(key) => TransportSecurity::Key(key),
+        })
     }
 
     pub(super) async fn accept_rdma(
@@ -181,6 +233,7 @@ impl<S: Service> Acceptor<S> {
             transport: Transport::Rdma(provider),
             addr: request.peer_addr(),
             origin: request.origin(),
+            security: TransportSecurity::None,
         };
         if let Some(session) = self.admit(&peer, &mut permit).await {
             let connection = request.accept(&private_data(true))?;
@@ -211,19 +264,21 @@ impl<S: Service> Acceptor<S> {
         }
     }
 
-    async fn serve(
+    /// Serves a connection until it ends, or until its peer asks for TLS.
+    async fn serve<R: Responder>(
         &self,
         peer: Peer,
         session: S::Session,
-        responder: impl Responder,
+        responder: R,
         mut permit: ConnectionPermit,
-    ) {
+    ) -> Option<TlsRequest<R>> {
         debug!("{} connected over {}", peer.addr, peer.transport);
-        let (reverse_calls, backchannel) = ReverseCalls::new(&responder, peer.transport);
+        let (reverse_calls, backchannel) =
+            ReverseCalls::new(&responder, peer.transport, peer.security);
         let dispatcher = Dispatcher {
             service: &*self.service,
             session,
-            transport: peer.transport,
+            peer,
             pool: responder.pool().clone(),
             backchannel,
         };
@@ -242,7 +297,14 @@ impl<S: Service> Acceptor<S> {
             no_sendfile_until,
             stall,
         );
-        let (end, calls) = connection.serve(&mut permit).await;
+        let (end, calls, responder) = connection.serve(&mut permit).await;
+        if let (&Error::TlsRequested(xid), Some(responder)) = (&end, responder) {
+            return Some(TlsRequest {
+                xid,
+                responder,
+                permit,
+            });
+        }
         drop(permit);
         match end {
             Error::FileFailed(_) => {
@@ -255,6 +317,7 @@ impl<S: Service> Acceptor<S> {
         }
         debug!("{} disconnected: {end}", peer.addr);
         calls.finish(&orphans).await;
+        None
     }
 
     /// Warns at a rate that no flood of connections can raise.

@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::reply::Reply;
 use crate::transport::{CallOutcome, Responder};
-use crate::{CallHeader, Credential, Error, Procedure, Transport};
+use crate::{CallHeader, Credential, Error, Procedure, Transport, TransportSecurity};
 
 /// The reverse direction of one connection. Two are equal if their connection is the same.
 ///
@@ -22,6 +22,7 @@ pub struct Backchannel(Arc<CallbackQueue>);
 struct CallbackQueue {
     requests: mpsc::Sender<Callback>,
     transport: Transport,
+    security: TransportSecurity,
     message_bytes_max: usize,
     free_slots: AtomicUsize,
 }
@@ -33,6 +34,7 @@ impl Backchannel {
         Self(Arc::new(CallbackQueue {
             requests: mpsc::channel(1).0,
             transport: Transport::Udp,
+            security: TransportSecurity::None,
             message_bytes_max: 0,
             free_slots: usize::MAX.into(),
         }))
@@ -86,6 +88,11 @@ impl Backchannel {
         self.0.transport
     }
 
+    /// What protects the connection.
+    pub fn security(&self) -> TransportSecurity {
+        self.0.security
+    }
+
     /// The longest call, with its RPC header.
     pub fn message_bytes_max(&self) -> usize {
         self.0.message_bytes_max
@@ -136,11 +143,16 @@ pub(super) struct ReverseCalls {
 }
 
 impl ReverseCalls {
-    pub(super) fn new(responder: &impl Responder, transport: Transport) -> (Self, Backchannel) {
+    pub(super) fn new(
+        responder: &impl Responder,
+        transport: Transport,
+        security: TransportSecurity,
+    ) -> (Self, Backchannel) {
         let (sender, requests) = mpsc::channel(REQUESTS_QUEUED_MAX);
         let queue = CallbackQueue {
             requests: sender,
             transport,
+            security,
             message_bytes_max: responder.reverse_bytes_max(),
             free_slots: usize::MAX.into(),
         };

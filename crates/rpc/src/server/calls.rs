@@ -3,14 +3,13 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 
-use bytes::Bytes;
-use flitfs_runtime::{BoxFuture, pin_in_place};
-use flitfs_xdr::Message;
+use flitfs_runtime::{BoxFuture, Pool, pin_in_place};
+use flitfs_xdr::{Bulk, Message};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
+use super::authenticator::Incoming;
 use super::dispatch::Dispatcher;
-use super::memory::reply_bytes;
 use super::service::{Demand, Service};
 use crate::Error;
 use crate::memory_grant::MemoryGrant;
@@ -23,7 +22,8 @@ pub(super) struct RunningCalls<'a, T> {
 
 /// A whole call that has its memory, or the head of a call that must be retried later.
 pub(super) struct ReadyCall<T> {
-    pub(super) message: Bytes,
+    pub(super) incoming: Incoming,
+    pub(super) message_bytes: usize,
     pub(super) demand: Demand,
     pub(super) reply_context: T,
     pub(super) grant: MemoryGrant,
@@ -58,15 +58,15 @@ impl<'a, T: Send + 'a> RunningCalls<'a, T> {
     pub(super) fn start(
         &mut self,
         dispatcher: &'a Dispatcher<'a, impl Service>,
-        call: ReadyCall<T>,
+        mut call: ReadyCall<T>,
         takes_files: bool,
     ) -> Option<FinishedCall<T>> {
         let mut running = pin_in_place(|| async move {
             let account = call.account();
             let reply = dispatcher
-                .run(&call.message, takes_files, call.must_retry_later)
+                .run(&mut call.incoming, takes_files, call.must_retry_later)
                 .await;
-            drop(call.message);
+            drop(call.incoming);
             let reply_context = call.reply_context;
             let mut grant = call.grant;
             grant.shrink_to(
@@ -126,5 +126,16 @@ impl<'a, T: Send + 'a> RunningCalls<'a, T> {
                 close_files(reply.bulks());
             }
         }
+    }
+}
+
+/// The memory of a reply that is waiting to be sent. The data of a short read may lie in a buffer
+/// of the size that was asked for.
+fn reply_bytes(reply: &Message, demand: Demand) -> usize {
+    let is_buffer = |bulk: &Bulk| matches!(bulk, Bulk::Memory(bytes) if !bytes.is_empty());
+    if reply.bulks().any(is_buffer) {
+        reply.reduced().len() + Pool::capacity_for(demand.reply_bytes)
+    } else {
+        reply.reduced().len()
     }
 }

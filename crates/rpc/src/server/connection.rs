@@ -4,7 +4,7 @@
 //!
 //! 1. The [`Responder`] delivers the call's head, and the service states its [`Demand`].
 //! 2. [`ConnectionMemory`] reserves the memory for the call and its reply.
-//! 3. The responder fetches the rest of a long call.
+//! 3. The responder fetches the rest of a long call. A call is authenticated as soon as it is whole.
 //! 4. The [`Window`] lets the call begin.
 //! 5. [`RunningCalls`] polls it until it ends, and the responder sends the reply.
 //!
@@ -18,9 +18,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use flitfs_runtime::Watchdog;
 use tokio::time::{Interval, MissedTickBehavior};
 
+use super::authenticator::{self, Incoming};
 use super::backchannel::ReverseCalls;
 use super::calls::{FinishedCall, ReadyCall, RunningCalls};
 use super::connection_limit::{CloseReason, ConnectionPermit};
@@ -29,9 +31,9 @@ use super::memory::{ConnectionMemory, MemoryRequest, running_bytes};
 use super::service::{Demand, Service};
 use super::traffic::Meter;
 use super::window::{FreeSlots, Window};
-use crate::Error;
 use crate::memory_grant::MemoryGrant;
-use crate::transport::{CallHead, Responder, ResponderEvent};
+use crate::transport::{Responder, ResponderEvent};
+use crate::{Error, Transport};
 
 pub(super) struct Connection<'a, S: Service, R: Responder> {
     responder: R,
@@ -96,15 +98,16 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
             intake: Intake::Open,
             watchdogs: [stall; 2].map(Watchdog::new),
             stop_watchdog: None,
-            meter: traffic.map(|traffic| Meter::new(traffic, dispatcher.transport)),
+            meter: traffic.map(|traffic| Meter::new(traffic, dispatcher.peer.transport)),
         }
     }
 
-    /// Serves until the connection ends. Returns why it did, and the calls that have yet to end.
+    /// Serves until the connection ends. Returns why it did, and the calls that have yet to end. If
+    /// the peer has [asked for TLS](Error::TlsRequested), the responder is returned too.
     pub(super) async fn serve(
         mut self,
         permit: &mut ConnectionPermit,
-    ) -> (Error, RunningCalls<'a, R::ReplyContext>) {
+    ) -> (Error, RunningCalls<'a, R::ReplyContext>, Option<R>) {
         let Dispatcher {
             service, session, ..
         } = self.dispatcher;
@@ -123,9 +126,10 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         match end {
             Error::Stopped => self.responder.close().await,
             Error::Stalled => self.responder.abort(),
+            Error::TlsRequested(_) => return (end, self.calls, Some(self.responder)),
             _ => {}
         }
-        (end, self.calls)
+        (end, self.calls, None)
     }
 
     /// Answers the calls that the peer has sent.
@@ -208,7 +212,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
             } else if let Poll::Ready((request, grant)) = self.memory.poll_granted(cx) {
                 match grant {
                     Some(grant) => self.accept(request, grant)?,
-                    None => self.tell_to_retry(request.call)?,
+                    None => self.tell_to_retry(request)?,
                 }
             } else if let Poll::Ready(event) = self.poll_event(cx)? {
                 self.handle_event(cx, event)?;
@@ -347,31 +351,67 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
     ) -> Result<(), Error> {
         match event {
             ResponderEvent::Head(call) => {
-                let demand = self.dispatcher.demand(&call.head);
-                let request = MemoryRequest { call, demand };
-                match self.memory.reserve(request, self.dispatcher.service) {
-                    Some((request, grant)) => self.accept(request, grant),
-                    None => Ok(()),
-                }
+                let request = match call.buffer_bytes {
+                    Some(buffer_bytes) => {
+                        let demand = self.dispatcher.demand_of_head(&call.head);
+                        MemoryRequest::Long(call, buffer_bytes, demand.unwrap_or(Demand::UNKNOWN))
+                    }
+                    None => MemoryRequest::Whole(self.authenticate(call.head, call.reply_context)?),
+                };
+                self.reserve(request)
             }
-            ResponderEvent::Whole(call) => {
+            ResponderEvent::Whole(fetched) => {
+                let was_wrapped = authenticator::peek(&fetched.message).is_none();
+                let mut call = self.authenticate(fetched.message, fetched.reply_context)?;
                 // The whole of a call may show that its reply is shorter than its head suggested.
-                let demand = self.dispatcher.demand(&call.message);
-                let mut grant = call.grant;
-                grant.shrink_to(running_bytes(call.buffer_bytes, demand));
-                self.admit(ReadyCall {
-                    message: call.message,
-                    demand,
-                    reply_context: call.reply_context,
-                    grant,
-                    must_retry_later: false,
-                })
+                call.grant = fetched.grant;
+                call.grant
+                    .shrink_to(running_bytes(fetched.buffer_bytes, call.demand));
+                if was_wrapped && call.demand.account.is_some() {
+                    return self.reserve(MemoryRequest::Whole(call));
+                }
+                self.admit(call)
             }
-            ResponderEvent::Skipped(call) => self.tell_to_retry(call),
+            ResponderEvent::Skipped(call) => {
+                let call = self.authenticate(call.head, call.reply_context)?;
+                self.tell_to_retry(MemoryRequest::Whole(call))
+            }
             ResponderEvent::Ended(answer) => {
                 self.reverse_calls.deliver(answer);
                 self.reverse_calls.send(cx, &mut self.responder)
             }
+        }
+    }
+
+    /// Authenticates a call, which has no memory yet. A request for TLS ends the connection in its
+    /// present form, if no other call is under way.
+    fn authenticate(
+        &self,
+        message: Bytes,
+        reply_context: R::ReplyContext,
+    ) -> Result<ReadyCall<R::ReplyContext>, Error> {
+        let message_bytes = message.len();
+        let incoming = self.dispatcher.authenticate(message)?;
+        if let Incoming::StartTls { xid } = incoming
+            && self.dispatcher.peer.transport == Transport::Tcp
+            && self.unanswered_calls() == 0
+        {
+            return Err(Error::TlsRequested(xid));
+        }
+        Ok(ReadyCall {
+            demand: self.dispatcher.demand(&incoming),
+            incoming,
+            message_bytes,
+            reply_context,
+            grant: MemoryGrant::None,
+            must_retry_later: false,
+        })
+    }
+
+    fn reserve(&mut self, request: MemoryRequest<R::ReplyContext>) -> Result<(), Error> {
+        match self.memory.reserve(request, self.dispatcher.service) {
+            Some((request, grant)) => self.accept(request, grant),
+            None => Ok(()),
         }
     }
 
@@ -381,34 +421,29 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         request: MemoryRequest<R::ReplyContext>,
         grant: MemoryGrant,
     ) -> Result<(), Error> {
-        let MemoryRequest { call, demand } = request;
-        if call.buffer_bytes.is_some() {
-            self.responder.fetch(call, grant);
-            return Ok(());
+        match request {
+            MemoryRequest::Long(call, ..) => {
+                self.responder.fetch(call, grant);
+                Ok(())
+            }
+            MemoryRequest::Whole(call) => self.admit(ReadyCall { grant, ..call }),
         }
-        self.admit(ReadyCall {
-            message: call.head,
-            demand,
-            reply_context: call.reply_context,
-            grant,
-            must_retry_later: false,
-        })
     }
 
-    /// Has the service tell the client to retry a call that gets no memory. The service sees only
-    /// the call's head.
-    fn tell_to_retry(&mut self, call: CallHead<R::ReplyContext>) -> Result<(), Error> {
-        if call.buffer_bytes.is_some() {
-            self.responder.skip(call);
-            return Ok(());
+    /// Has the service tell the client to retry a call that gets no memory. Of a long call, the
+    /// service sees only the head.
+    fn tell_to_retry(&mut self, request: MemoryRequest<R::ReplyContext>) -> Result<(), Error> {
+        match request {
+            MemoryRequest::Long(call, ..) => {
+                self.responder.skip(call);
+                Ok(())
+            }
+            MemoryRequest::Whole(call) => self.start(ReadyCall {
+                demand: Demand::SMALL,
+                must_retry_later: true,
+                ..call
+            }),
         }
-        self.start(ReadyCall {
-            message: call.head,
-            demand: Demand::SMALL,
-            reply_context: call.reply_context,
-            grant: MemoryGrant::None,
-            must_retry_later: true,
-        })
     }
 
     fn admit(&mut self, call: ReadyCall<R::ReplyContext>) -> Result<(), Error> {
@@ -418,7 +453,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
 
     fn start(&mut self, call: ReadyCall<R::ReplyContext>) -> Result<(), Error> {
         self.had_calls = true;
-        let message_bytes = call.message.len();
+        let message_bytes = call.message_bytes;
         let account = call.account();
         if let Some(meter) = &mut self.meter {
             meter.count_call(message_bytes, &self.responder);

@@ -1,5 +1,6 @@
 //! Turns a call into its reply, through the service's table of programs.
 
+use std::mem;
 use std::panic::AssertUnwindSafe;
 
 use bytes::Bytes;
@@ -7,28 +8,45 @@ use flitfs_runtime::Pool;
 use flitfs_xdr::{Decoder, Encode, Message};
 use futures_util::FutureExt;
 
+use super::authenticator::{self, AuthenticatedCall, Incoming};
 use super::backchannel::Backchannel;
-use super::service::{Call, Demand, Program, Service};
-use crate::{CallHeader, Error, Procedure, Refusal, ReplyHeader, Transport};
+use super::service::{Call, Demand, Peer, Program, Service};
+use crate::{AuthStatus, Error, Procedure, Refusal, ReplyHeader, Transport};
 
 /// What the calls of one peer borrow while they run.
 pub(super) struct Dispatcher<'a, S: Service> {
     pub(super) service: &'a S,
     pub(super) session: S::Session,
-    pub(super) transport: Transport,
+    pub(super) peer: Peer,
     pub(super) pool: Pool,
     pub(super) backchannel: Backchannel,
 }
 
 impl<S: Service> Dispatcher<'_, S> {
-    /// What the call that starts with `head` will need.
-    pub(super) fn demand(&self, head: &Bytes) -> Demand {
-        let mut arguments = Decoder::new(head);
-        // A header that is cut short may yet prove valid.
-        let Ok(procedure) = CallHeader::skip(&mut arguments) else {
-            return Demand::UNKNOWN;
-        };
-        match route(self.service.programs(), self.transport, procedure) {
+    /// Finds out who makes a call. An error means that `message` is not a call, or is a replay.
+    pub(super) fn authenticate(&self, message: Bytes) -> Result<Incoming, Error> {
+        let authenticator = self.service.authenticator();
+        authenticator.authenticate(message, self.peer.security, |error| self.report(error))
+    }
+
+    /// What the long call that starts with `head` will need, if its head tells.
+    pub(super) fn demand_of_head(&self, head: &Bytes) -> Option<Demand> {
+        let (procedure, arguments) = authenticator::peek(head)?;
+        Some(self.demand_of(procedure, arguments))
+    }
+
+    /// What a call will need.
+    pub(super) fn demand(&self, incoming: &Incoming) -> Demand {
+        match incoming {
+            Incoming::Call(call) => self.demand_of(call.procedure, Decoder::new(&call.arguments)),
+            Incoming::Answered(_) | Incoming::NewContext { .. } | Incoming::StartTls { .. } => {
+                Demand::SMALL
+            }
+        }
+    }
+
+    fn demand_of(&self, procedure: Procedure, arguments: Decoder<'_>) -> Demand {
+        match route(self.service.programs(), self.peer.transport, procedure) {
             Ok(handler) => self
                 .service
                 .demand(&self.session, handler, procedure, arguments),
@@ -36,53 +54,85 @@ impl<S: Service> Dispatcher<'_, S> {
         }
     }
 
-    /// The whole reply, which is empty if there is to be none. An error means that `message`
-    /// is not a call, or that the service panicked.
+    /// The whole reply, which is empty if there is to be none. An error ends the connection.
     pub(super) async fn run(
         &self,
-        message: &Bytes,
+        incoming: &mut Incoming,
         takes_files: bool,
         must_retry_later: bool,
     ) -> Result<Message, Error> {
-        let mut arguments = Decoder::new(message);
-        let header = match CallHeader::decode(&mut arguments)? {
-            Ok(header) => header,
-            Err(refusal) => return Ok(refusal.to_message()),
+        let call = match incoming {
+            Incoming::Call(call) => &*call,
+            Incoming::Answered(reply) => return Ok(mem::take(reply)),
+            Incoming::NewContext { xid, token } => {
+                let authenticator = self.service.authenticator();
+                let report = |error: &_| self.report(error);
+                return Box::pin(authenticator.establish_context(*xid, token.clone(), report))
+                    .await;
+            }
+            // A connection that can change to TLS has done so instead of running the call.
+            &mut Incoming::StartTls { xid } => {
+                let status = Err(Refusal::Auth(AuthStatus::BAD_CREDENTIAL));
+                return Ok(ReplyHeader { xid, status }.to_message());
+            }
         };
-        let xid = header.xid;
-        let procedure = header.procedure;
-        let reply_header = |status| ReplyHeader { xid, status }.to_message();
-        let handler = match route(self.service.programs(), self.transport, procedure) {
+        let &AuthenticatedCall { xid, procedure, .. } = call;
+        let transport = self.peer.transport;
+        let handler = match route(self.service.programs(), transport, procedure) {
             Ok(handler) => handler,
             Err(refusal) => {
                 self.service.unserved(&self.session, procedure, refusal);
-                return Ok(reply_header(Err(refusal)));
+                return refuse(call, refusal);
             }
         };
-        let call = Call {
+        let wraps_results = call
+            .gss
+            .as_ref()
+            .is_some_and(|gss| gss.service.wraps_body());
+        let service_call = Call {
             xid,
             procedure,
-            transport: self.transport,
-            credential: &header.credential,
-            arguments,
-            message_bytes: message.len(),
-            takes_files,
+            transport,
+            principal: &call.principal,
+            arguments: Decoder::new(&call.arguments),
+            message_bytes: call.message_bytes,
+            takes_files: takes_files && !wraps_results,
             must_retry_later,
             pool: &self.pool,
             backchannel: &self.backchannel,
         };
-        let mut reply = reply_header(Ok(()));
-        let outcome = AssertUnwindSafe(self.service.call(&self.session, handler, call, &mut reply))
+        let status = Ok(());
+        let mut reply = ReplyHeader { xid, status }.to_message();
+        let results_start = reply.position();
+        let outcome =
+            AssertUnwindSafe(
+                self.service
+                    .call(&self.session, handler, service_call, &mut reply),
+            )
             .catch_unwind()
             .await;
-        match outcome {
-            Ok(Ok(())) => Ok(reply),
-            Ok(Err(Refusal::Dropped)) if !matches!(self.transport, Transport::Rdma(_)) => {
+        match (outcome, &call.gss) {
+            (Ok(Ok(())), None) => Ok(reply),
+            (Ok(Ok(())), Some(gss)) => gss.reply(xid, &reply.since(results_start)),
+            (Ok(Err(Refusal::Dropped)), _) if !matches!(transport, Transport::Rdma(_)) => {
                 Ok(Message::new())
             }
-            Ok(Err(refusal)) => Ok(reply_header(Err(refusal))),
-            Err(_) => Err(Error::Panicked),
+            (Ok(Err(refusal)), _) => refuse(call, refusal),
+            (Err(_), _) => Err(Error::Panicked),
         }
+    }
+
+    fn report(&self, error: &Error) {
+        self.service.authentication_failed(&self.peer, error);
+    }
+}
+
+fn refuse(call: &AuthenticatedCall, refusal: Refusal) -> Result<Message, Error> {
+    let xid = call.xid;
+    let status = Err(refusal);
+    match &call.gss {
+        Some(gss) => gss.reply_header(xid, status),
+        None => Ok(ReplyHeader { xid, status }.to_message()),
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Limits {
     /// How long a peer may make no progress in sending a call that it has begun, or in taking
     /// replies.
     pub stall: Duration,
+    /// How long a TLS handshake may take.
+    pub handshake: Duration,
     /// How long [`Server::shutdown`](super::Server::shutdown) waits for the last replies.
     pub drain: Duration,
 }
@@ -28,6 +30,12 @@ impl Limits {
     /// The least [`memory`](Self::memory) with which one account can have several of the largest
     /// calls in flight. With less, they are served one at a time.
     pub const MEMORY_MIN: usize = 16 << 20;
+
+    /// How many TLS handshakes may be unfinished. A further one displaces the oldest. Anybody can
+    /// begin one, so they leave most connections to others.
+    pub fn handshakes(&self) -> usize {
+        (self.connections.min(self.descriptors) / 4).clamp(1, 256)
+    }
 }
 
 impl Default for Limits {
@@ -37,6 +45,7 @@ impl Default for Limits {
             descriptors: descriptor_limit() / 4,
             memory: 256 << 20,
             stall: Duration::from_secs(30),
+            handshake: Duration::from_secs(10),
             drain: Duration::from_secs(20),
         }
     }

@@ -6,6 +6,9 @@
 //! waits behind the connection's other calls of that account, and holds up no other. If the account
 //! stalls, its waiting calls are told to retry later, since on TCP a long call blocks all that
 //! follow it.
+//!
+//! A long call that Kerberos has wrapped shows its account only once it is whole. It is received
+//! into memory of no account, and then asks for its memory again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -13,12 +16,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use flitfs_runtime::{Account, Budget, Pool, Reserving, Share};
-use flitfs_xdr::{Bulk, Message};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Limits;
+use super::calls::ReadyCall;
 use super::service::{Demand, Service};
 use crate::memory_grant::{Allowance, MemoryGrant};
 use crate::transport::CallHead;
@@ -77,10 +80,12 @@ struct MemoryQueue<T> {
     is_stalled: bool,
 }
 
-/// A call, and what it needs.
-pub(super) struct MemoryRequest<T> {
-    pub(super) call: CallHead<T>,
-    pub(super) demand: Demand,
+/// A call that needs memory.
+pub(super) enum MemoryRequest<T> {
+    /// The head of a long call, the length of the buffer for all of it, and what else it needs.
+    Long(CallHead<T>, usize, Demand),
+    /// A call that has been received and authenticated. The grant that it has, if any, is replaced.
+    Whole(ReadyCall<T>),
 }
 
 impl<'a, T> ConnectionMemory<'a, T> {
@@ -106,10 +111,10 @@ impl<'a, T> ConnectionMemory<'a, T> {
             return Some((request, grant));
         }
         let exists = |&key: &u64| self.shares.contains_key(&Some(key)) || service.has_account(key);
-        let account = request.demand.account.filter(exists);
+        let account = request.demand().account.filter(exists);
         let new_share = || self.accounts.share(account);
         let share = self.shares.entry(account).or_insert_with(new_share);
-        let head_bytes = request.call.head.len();
+        let received_bytes = request.received_bytes();
         if let Some(queue) = self
             .queues
             .iter_mut()
@@ -128,7 +133,7 @@ impl<'a, T> ConnectionMemory<'a, T> {
             });
         }
         self.waiting_calls += 1;
-        self.waiting_bytes += head_bytes;
+        self.waiting_bytes += received_bytes;
         None
     }
 
@@ -140,7 +145,7 @@ impl<'a, T> ConnectionMemory<'a, T> {
     ) -> Poll<(MemoryRequest<T>, Option<MemoryGrant>)> {
         let (request, grant) = ready!(self.poll_queues(cx));
         self.waiting_calls -= 1;
-        self.waiting_bytes -= request.call.head.len();
+        self.waiting_bytes -= request.received_bytes();
         Poll::Ready((request, grant))
     }
 
@@ -206,25 +211,30 @@ impl<'a, T> ConnectionMemory<'a, T> {
 
 impl<T> MemoryRequest<T> {
     fn bytes(&self) -> usize {
-        let buffer_bytes = self.call.buffer_bytes.unwrap_or(self.call.head.len());
-        running_bytes(buffer_bytes, self.demand)
+        match self {
+            Self::Long(_, buffer_bytes, demand) => running_bytes(*buffer_bytes, *demand),
+            Self::Whole(call) => running_bytes(call.message_bytes, call.demand),
+        }
+    }
+
+    fn demand(&self) -> Demand {
+        match self {
+            Self::Long(.., demand) => *demand,
+            Self::Whole(call) => call.demand,
+        }
+    }
+
+    fn received_bytes(&self) -> usize {
+        match self {
+            Self::Long(call, ..) => call.head.len(),
+            Self::Whole(call) => call.message_bytes,
+        }
     }
 }
 
 /// The memory of a call that runs, and has arrived in a buffer of `buffer_bytes`.
 pub(super) fn running_bytes(buffer_bytes: usize, demand: Demand) -> usize {
     OVERHEAD_BYTES + Pool::capacity_for(buffer_bytes) + Pool::capacity_for(demand.reply_bytes)
-}
-
-/// The memory of a reply that is waiting to be sent. The data of a short read may lie in a buffer
-/// of the size that was asked for.
-pub(super) fn reply_bytes(reply: &Message, demand: Demand) -> usize {
-    let is_buffer = |bulk: &Bulk| matches!(bulk, Bulk::Memory(bytes) if !bytes.is_empty());
-    if reply.bulks().any(is_buffer) {
-        reply.reduced().len() + Pool::capacity_for(demand.reply_bytes)
-    } else {
-        reply.reduced().len()
-    }
 }
 
 /// Enough for a batch of small calls.

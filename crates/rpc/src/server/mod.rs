@@ -4,15 +4,19 @@
 //! its listeners has a [`Service`], and all share its [`Limits`].
 
 mod accept;
+mod authenticator;
 mod backchannel;
 mod calls;
 mod connection;
 mod connection_limit;
 mod dispatch;
+mod eviction_queue;
 mod health;
+mod kerberos;
 mod limits;
 mod memory;
 mod orphans;
+mod sequence_window;
 mod service;
 mod striped;
 mod traffic;
@@ -24,11 +28,14 @@ use std::sync::{Arc, mpsc};
 use std::{fmt, io, thread};
 
 use accept::{Acceptor, Resources};
+pub use authenticator::Authenticator;
 pub use backchannel::Backchannel;
+pub use eviction_queue::{EvictionQueue, EvictionSlot};
 pub use flitfs_rdma::Origin;
 use flitfs_rdma::{self as rdma, Provider};
 use flitfs_runtime::{EventLoops, LoopBalancer, TcpListener};
 pub use health::HealthCheck;
+pub use kerberos::{Kerberos, UserLookup};
 pub use limits::Limits;
 use parking_lot::Mutex;
 pub use service::{Call, Demand, Peer, Program, Service};

@@ -9,8 +9,10 @@ use flitfs_rdma::Origin;
 use flitfs_runtime::Pool;
 use flitfs_xdr::{Decoder, Message};
 
-use super::{Backchannel, Traffic};
-use crate::{Credential, MESSAGE_BYTES_MAX, Procedure, Refusal, Transport};
+use super::{Authenticator, Backchannel, Traffic};
+use crate::{
+    Error, MESSAGE_BYTES_MAX, Principal, Procedure, Refusal, Transport, TransportSecurity,
+};
 
 /// The RPC programs of a port, and who may call them.
 ///
@@ -27,7 +29,20 @@ pub trait Service: Send + Sync + 'static {
     /// What is served. The server itself refuses any other program or version.
     fn programs(&self) -> &[Program<Self::Handler>];
 
-    /// Decides on a new connection, or on a datagram. `None` ends or drops it.
+    /// How callers may prove who they are. By default they cannot.
+    fn authenticator(&self) -> &Authenticator {
+        static NONE: Authenticator = Authenticator {
+            tls: None,
+            kerberos: None,
+        };
+        &NONE
+    }
+
+    /// Learns why a peer's handshake, ticket or checksum was not accepted.
+    fn authentication_failed(&self, _: &Peer, _: &Error) {}
+
+    /// Decides on a new connection, or on a datagram. `None` ends or drops it. A connection that
+    /// changes to TLS is admitted a second time, as a new one.
     fn admit(&self, peer: &Peer) -> impl Future<Output = Option<Self::Session>> + Send;
 
     /// Whether the sender of a datagram may get a reply that is longer than its call. Anybody can
@@ -144,6 +159,8 @@ pub struct Peer {
     pub addr: SocketAddr,
     /// The sockets that carry the connection.
     pub origin: Origin,
+    /// How the connection is protected.
+    pub security: TransportSecurity,
 }
 
 /// One call to a [`Service`].
@@ -155,8 +172,8 @@ pub struct Call<'a> {
     pub procedure: Procedure,
     /// What carried the call.
     pub transport: Transport,
-    /// Who claims to call.
-    pub credential: &'a Credential,
+    /// Who calls.
+    pub principal: &'a Principal,
     /// The arguments, in one piece however they travelled.
     pub arguments: Decoder<'a>,
     /// The length of the whole call, with its RPC header.
@@ -172,4 +189,13 @@ pub struct Call<'a> {
     pub pool: &'a Pool,
     /// How to call the client back on this connection.
     pub backchannel: &'a Backchannel,
+}
+
+impl Call<'_> {
+    /// Whether the reply to an earlier transmission on this connection would do for this one too.
+    /// Over RDMA each holds a credit, and under Kerberos each has a sequence number of its own.
+    pub fn can_share_reply(&self) -> bool {
+        !matches!(self.transport, Transport::Rdma(_))
+            && !matches!(self.principal, Principal::Kerberos(..))
+    }
 }

@@ -1,10 +1,16 @@
 //! RPC over TCP: each message is a record of one or more fragments (RFC 5531 §11).
+//!
+//! A connection starts in clear text, and may then change to TLS (RFC 9289 §4.1). The client asks
+//! for that with a NULL call of the flavor AUTH_TLS, and the server agrees with a verifier that says
+//! `STARTTLS`.
 
 mod reader;
 mod stream;
+mod tls;
 mod writer;
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
@@ -14,24 +20,30 @@ use std::time::Duration;
 use bytes::Bytes;
 use flitfs_capture::Flow;
 use flitfs_runtime::{BoxFuture, Pool, Spin};
-use flitfs_xdr::Message;
+use flitfs_tls::{PeerIdentity, Session};
+use flitfs_xdr::{Bulk, Decoder, Message};
 use reader::Record;
 pub(crate) use reader::RecordReader;
 use socket2::{SockRef, TcpKeepalive};
 use stream::Stream;
+use tls::TlsStream;
+use tokio::io::AsyncRead;
 use writer::RecordWriter;
 
+use crate::auth::{AUTH_TLS, Verifier};
 use crate::memory_grant::MemoryGrant;
-use crate::message::{call_xid, reply_xid};
+use crate::message::{call_xid, put_call_start, reply_xid};
 use crate::transport::{
     CallHead, CallOutcome, FetchedCall, PeerProgress, RawReply, ReplySize, Requester,
     RequesterEvent, Responder, ResponderEvent,
 };
-use crate::{Error, MESSAGE_BYTES_MAX};
+use crate::{Error, MESSAGE_BYTES_MAX, Procedure, ReplyHeader};
 
 /// Either end of a TCP connection, or the calling end of a Unix socket.
 pub(crate) struct TcpEndpoint {
     stream: Stream,
+    /// Once this is set, all bytes pass through it, and so does the capture.
+    tls: Option<Box<TlsStream>>,
     pool: Pool,
     reader: RecordReader,
     writer: RecordWriter,
@@ -67,6 +79,7 @@ impl TcpEndpoint {
     fn on(stream: Stream, pool: Pool, capture: Option<Flow>) -> Self {
         Self {
             stream,
+            tls: None,
             pool,
             reader: RecordReader::default(),
             writer: RecordWriter::default(),
@@ -78,19 +91,112 @@ impl TcpEndpoint {
         }
     }
 
+    /// As the client, asks for TLS with a call of the NULL procedure `null`, and shakes hands.
+    pub(crate) async fn request_tls(
+        &mut self,
+        null: Procedure,
+        session: Session,
+    ) -> Result<(), Error> {
+        let xid = getrandom::u32().map_err(io::Error::from)?;
+        let mut probe = Message::new();
+        put_call_start(&mut probe, xid, null)
+            .put(&AUTH_TLS)
+            .put(&0u32)
+            .put(&Verifier::NONE);
+        self.send_now(&probe).await?;
+        let reply = poll_fn(|cx| self.poll_whole_record(cx)).await?;
+        // Linux agrees even if it lacks the version that was called, so the status does not count.
+        let (header, verifier) = ReplyHeader::decode_with_verifier(&mut Decoder::new(&reply))?;
+        if header.xid != xid || !verifier.is_some_and(|it| it.is(Verifier::START_TLS)) {
+            return Err(Error::TlsDeclined);
+        }
+        self.handshake(session).await.map(drop)
+    }
+
+    /// As the server, agrees to the request for TLS that has this `xid`, and shakes hands.
+    pub(crate) async fn accept_tls(
+        &mut self,
+        xid: u32,
+        session: Session,
+    ) -> Result<PeerIdentity, Error> {
+        let mut reply = Message::new();
+        let status = Ok(());
+        ReplyHeader { xid, status }.encode_with(Verifier::START_TLS, &mut reply);
+        self.send_now(&reply).await?;
+        self.handshake(session).await
+    }
+
+    async fn handshake(&mut self, session: Session) -> Result<PeerIdentity, Error> {
+        // Anybody could have sent these bytes, and they would pass for part of the session.
+        if self.reader.progress().is_some() {
+            return Err(Error::HandshakeAborted);
+        }
+        let tls = TlsStream::new(
+            session,
+            self.stream.clone(),
+            self.pool.clone(),
+            self.capture.take(),
+        );
+        self.tls.insert(Box::new(tls)).handshake().await
+    }
+
+    async fn send_now(&mut self, record: &Message) -> Result<(), Error> {
+        self.push(record)?;
+        poll_fn(|cx| {
+            Responder::flush(self, cx)?;
+            match self.writer.queued_bytes() {
+                0 => Poll::Ready(Ok(())),
+                _ => Poll::Pending,
+            }
+        })
+        .await
+    }
+
     fn capture_received(&mut self, record: &[u8]) {
         if let Some(flow) = &mut self.capture {
             flow.received(&marked(record));
         }
     }
 
-    fn push(&mut self, record: &Message) {
+    fn push(&mut self, record: &Message) -> Result<(), Error> {
         if let Some(flow) = &mut self.capture
             && let Ok(bytes) = record.clone().into_bytes()
         {
             flow.sent(&marked(&bytes));
         }
-        self.writer.push(record);
+        match &self.tls {
+            Some(_) if record.bulks().any(|bulk| matches!(bulk, Bulk::File(_))) => {
+                self.writer.push(&record.clone().into_owned()?);
+            }
+            _ => self.writer.push(record),
+        }
+        Ok(())
+    }
+
+    /// Sends what it can of the queued records, and arranges a wake-up for the rest.
+    fn send_queued(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
+        match &mut self.tls {
+            Some(tls) => self.writer.flush_tls(cx, tls),
+            None => self.writer.flush(cx, &self.stream),
+        }
+    }
+
+    fn poll_whole_record(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes, Error>> {
+        let source = source(&mut self.stream, &mut self.tls);
+        let record = ready!(self.reader.poll_whole(cx, source, &self.pool))?;
+        self.capture_received(&record);
+        Poll::Ready(Ok(record))
+    }
+}
+
+/// Where an endpoint's records come from.
+fn source<'a>(
+    stream: &'a mut Stream,
+    tls: &'a mut Option<Box<TlsStream>>,
+) -> &'a mut (dyn AsyncRead + Unpin) {
+    match tls {
+        Some(tls) => tls,
+        None => stream,
     }
 }
 
@@ -106,15 +212,13 @@ impl Requester for TcpEndpoint {
     }
 
     fn send(&mut self, _: u32, call: &Message, _: &ReplySize) -> Result<(), Error> {
-        self.push(call);
-        Ok(())
+        self.push(call)
     }
 
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<RequesterEvent, Error>> {
-        self.writer.flush(cx, &self.stream)?;
+        self.send_queued(cx)?;
         loop {
-            let record = ready!(self.reader.poll_whole(cx, &mut self.stream, &self.pool))?;
-            self.capture_received(&record);
+            let record = ready!(self.poll_whole_record(cx))?;
             if let Some(xid) = reply_xid(&record) {
                 return Poll::Ready(Ok(RequesterEvent::Ended(answer(xid, record))));
             }
@@ -134,8 +238,7 @@ impl Requester for TcpEndpoint {
         if self.writer.queued_bytes() > (CALLS_MAX + 1) * MESSAGE_BYTES_MAX {
             return Err(Error::CreditsExceeded);
         }
-        self.push(reply);
-        Ok(())
+        self.push(reply)
     }
 }
 
@@ -149,10 +252,10 @@ impl Responder for TcpEndpoint {
         &self.pool
     }
 
-    /// `sendfile` is not used during a capture, which would have to read the file on the event
-    /// loop.
+    /// `sendfile` is used neither with TLS nor during a capture. Both would have to read the file on
+    /// the event loop.
     fn takes_files(&self) -> bool {
-        self.capture.is_none()
+        self.capture.is_none() && self.tls.is_none()
     }
 
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<ResponderEvent<()>, Error>> {
@@ -167,7 +270,8 @@ impl Responder for TcpEndpoint {
                 reply_context: (),
             })
         };
-        let message = match ready!(self.reader.poll_record(cx, &mut self.stream, &self.pool))? {
+        let source = source(&mut self.stream, &mut self.tls);
+        let message = match ready!(self.reader.poll_record(cx, source, &self.pool))? {
             Record::Long { head, buffer_bytes } => {
                 return Poll::Ready(Ok(call_head(head, Some(buffer_bytes))));
             }
@@ -197,6 +301,7 @@ impl Responder for TcpEndpoint {
 
     fn pause_receiving(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
         self.reader.release_batch();
+        self.tls.iter_mut().for_each(|tls| tls.release_batch());
         let failure = self
             .failure
             .get_or_insert_with(|| Box::pin(self.stream.clone().failure()));
@@ -218,14 +323,14 @@ impl Responder for TcpEndpoint {
     }
 
     fn reply(&mut self, (): (), reply: &Message, grant: MemoryGrant) -> Result<(), Error> {
-        self.push(reply);
+        self.push(reply)?;
         let end = self.writer.sent_bytes() + self.writer.queued_bytes() as u64;
         self.grants.push_back((end, grant));
         Ok(())
     }
 
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
-        self.writer.flush(cx, &self.stream)?;
+        self.send_queued(cx)?;
         let sent = self.writer.sent_bytes();
         while self.grants.pop_front_if(|(end, _)| *end <= sent).is_some() {}
         Ok(())
@@ -250,6 +355,9 @@ impl Responder for TcpEndpoint {
     /// calls unread is reset, and loses the replies that it still holds.
     async fn close(mut self) {
         let graceful_close = async {
+            if let Some(tls) = &mut self.tls {
+                tls.close().await?;
+            }
             self.stream.socket().shutdown(Shutdown::Write)?;
             tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await
         };
@@ -270,8 +378,7 @@ impl Responder for TcpEndpoint {
     }
 
     fn send_callback(&mut self, _: u32, call: &Message) -> Result<(), Error> {
-        self.push(call);
-        Ok(())
+        self.push(call)
     }
 }
 

@@ -72,7 +72,7 @@ impl RecordReader {
     pub(crate) fn poll_whole(
         &mut self,
         cx: &mut Context<'_>,
-        stream: &mut (impl AsyncRead + Unpin),
+        stream: &mut (impl AsyncRead + Unpin + ?Sized),
         pool: &Pool,
     ) -> Poll<Result<Bytes, Error>> {
         loop {
@@ -87,7 +87,7 @@ impl RecordReader {
     pub(super) fn poll_record(
         &mut self,
         cx: &mut Context<'_>,
-        stream: &mut (impl AsyncRead + Unpin),
+        stream: &mut (impl AsyncRead + Unpin + ?Sized),
         pool: &Pool,
     ) -> Poll<Result<Record, Error>> {
         if self.long.is_some() {
@@ -198,7 +198,7 @@ impl RecordReader {
     fn poll_long_record(
         &mut self,
         cx: &mut Context<'_>,
-        stream: &mut (impl AsyncRead + Unpin),
+        stream: &mut (impl AsyncRead + Unpin + ?Sized),
         pool: &Pool,
     ) -> Poll<Result<Bytes, Error>> {
         let mut long = self.long.take().expect("a long record has begun");
@@ -213,7 +213,7 @@ impl RecordReader {
     fn poll_fill(
         &mut self,
         cx: &mut Context<'_>,
-        stream: &mut (impl AsyncRead + Unpin),
+        stream: &mut (impl AsyncRead + Unpin + ?Sized),
         pool: &Pool,
         long: &mut LongRecord,
     ) -> Poll<Result<(), Error>> {
@@ -250,7 +250,7 @@ impl RecordReader {
     fn poll_skip(
         &mut self,
         cx: &mut Context<'_>,
-        stream: &mut (impl AsyncRead + Unpin),
+        stream: &mut (impl AsyncRead + Unpin + ?Sized),
         pool: &Pool,
     ) -> Poll<Result<(), Error>> {
         while let Some(SkippedRecord { len, mut fragment }) = self.skipped {
@@ -275,7 +275,7 @@ impl RecordReader {
     fn poll_batch(
         &mut self,
         cx: &mut Context<'_>,
-        stream: &mut (impl AsyncRead + Unpin),
+        stream: &mut (impl AsyncRead + Unpin + ?Sized),
         pool: &Pool,
     ) -> Poll<Result<(), Error>> {
         // Release the old buffer first, so that the pool hands it out again while it is in the
@@ -294,11 +294,12 @@ impl RecordReader {
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
-        stream: &mut (impl AsyncRead + Unpin),
+        stream: &mut (impl AsyncRead + Unpin + ?Sized),
         room: &mut [u8],
     ) -> Poll<Result<usize, Error>> {
         let mut room = ReadBuf::new(room);
-        ready!(Pin::new(stream).poll_read(cx, &mut room))?;
+        ready!(Pin::new(stream).poll_read(cx, &mut room))
+            .map_err(|error| error.downcast().unwrap_or_else(Error::Io))?;
         self.received_bytes += room.filled().len() as u64;
         Poll::Ready(match room.filled().len() {
             0 => Err(Error::Disconnected),

@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 use socket2::Socket;
 
 use super::stream::Stream;
+use super::tls::TlsStream;
 use super::{LAST_FRAGMENT, MARK_BYTES};
 use crate::Error;
 use crate::transport::close_files;
@@ -105,6 +106,27 @@ impl RecordWriter {
                 self.sent_bytes += (queued_bytes - self.queue.bytes) as u64;
             }
         }
+    }
+
+    /// Like [`Self::flush`], through TLS. The queue must hold no file.
+    pub(super) fn flush_tls(
+        &mut self,
+        cx: &mut Context<'_>,
+        tls: &mut TlsStream,
+    ) -> Result<(), Error> {
+        self.enqueue_gathered();
+        while self.queue.bytes > 0 {
+            let runs = self.queue.runs.iter().map(|run| match run {
+                Bulk::Memory(bytes) => &bytes[..],
+                Bulk::File(_) => unreachable!("files are read before they are queued for TLS"),
+            });
+            let Poll::Ready(len) = tls.poll_write(cx, runs, self.queue.bytes)? else {
+                break;
+            };
+            self.queue.advance(len);
+            self.sent_bytes += len as u64;
+        }
+        Ok(())
     }
 
     fn enqueue_gathered(&mut self) {

@@ -66,9 +66,9 @@ impl Service for EchoService {
         mut call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
-        match (call.procedure.number, call.credential) {
+        match (call.procedure.number, call.principal) {
             (ECHO, _) => results.put(&call.arguments.decode::<Bulk>()?),
-            (WHO_AM_I, Credential::Sys(sys)) => results.put(&sys.groups[..]),
+            (WHO_AM_I, flitfs_rpc::Principal::Sys(sys)) => results.put(&sys.groups[..]),
             (RENDEZVOUS, _) => results.put(&self.meeting.wait().await.is_leader()),
             (READ_FILE, _) if call.takes_files => {
                 let len = call.arguments.decode::<u32>()? as usize;

@@ -38,6 +38,7 @@ pub(crate) struct AccessControl {
     senders: Mutex<HashMap<SocketAddr, Arc<PeerAccess>>>,
     /// Whether RDMA counts as a privileged port.
     trusts_rdma: bool,
+    admits_by_keys: bool,
     owner_lookups: Workers,
     name_lookups: Workers,
 }
@@ -54,6 +55,7 @@ pub(crate) struct PeerAccess {
     /// Whether the peer has made an NFSv3 call on this connection.
     speaks_v3: AtomicBool,
     port: Port,
+    admits_by_keys: bool,
     cached: Mutex<Option<CachedAdmission>>,
     /// Held while the peer is evaluated, so that its concurrent calls share one lookup.
     evaluating: tokio::sync::Mutex<()>,
@@ -67,7 +69,7 @@ struct CachedAdmission {
 }
 
 impl AccessControl {
-    pub(crate) fn new(table: ExportTable, trusts_rdma: bool) -> Self {
+    pub(crate) fn new(table: ExportTable, trusts_rdma: bool, admits_by_keys: bool) -> Self {
         let table = Arc::new(table);
         let peers = Vec::new();
         Self {
@@ -75,6 +77,7 @@ impl AccessControl {
             replaced: Notify::new(),
             senders: Mutex::default(),
             trusts_rdma,
+            admits_by_keys,
             owner_lookups: Workers::new("flitfs-owners", OWNER_THREADS_MAX),
             name_lookups: Workers::new("flitfs-names", NAME_THREADS_MAX),
         }
@@ -101,11 +104,12 @@ impl AccessControl {
     }
 
     /// Registers a new connection.
-    pub(super) fn register(&self, peer: Peer) -> Arc<PeerAccess> {
+    pub(crate) fn register(&self, peer: Peer) -> Arc<PeerAccess> {
         let peer_access = Arc::new(PeerAccess {
             peer,
             speaks_v3: false.into(),
-            port: port_of(&peer, self.trusts_rdma),
+            port: port_of(&peer, self.trusts_rdma, self.admits_by_keys),
+            admits_by_keys: self.admits_by_keys,
             cached: Mutex::default(),
             evaluating: tokio::sync::Mutex::default(),
         });
@@ -227,16 +231,18 @@ impl AccessControl {
                 needs_user.set(user.is_none());
                 user.unwrap_or(Err(DenialReason::UnknownUser))
             };
-            let address = peer.addr.ip();
             DryRun {
-                admission: Admission::new(table.clone(), address, port, &resolver, &check_user),
+                admission: Admission::new(table.clone(), &peer, port, &resolver, &check_user),
                 needs_names: resolver.was_asked(),
                 needs_user: needs_user.get(),
             }
         };
         let mut attempt = dry_run(None);
         if attempt.needs_user && !attempt.needs_names {
-            let user = self.owner_lookups.run(move || check_local_user(&peer));
+            let admits_by_keys = self.admits_by_keys;
+            let user = self
+                .owner_lookups
+                .run(move || check_local_user(&peer, admits_by_keys));
             attempt = dry_run(Some(user.await));
         }
         if attempt.needs_names {
@@ -267,14 +273,8 @@ impl PeerAccess {
 
     /// Computes an admission with real lookups. This blocks on the name services.
     fn look_up(&self, table: Arc<ExportTable>) -> Admission {
-        let check_user = || check_local_user(&self.peer);
-        Admission::new(
-            table,
-            self.peer.addr.ip(),
-            self.port,
-            &SystemResolver,
-            &check_user,
-        )
+        let check_user = || check_local_user(&self.peer, self.admits_by_keys);
+        Admission::new(table, &self.peer, self.port, &SystemResolver, &check_user)
     }
 
     /// Replaces `old` with what the name services say now, unless a reload has already cleared it.

@@ -3,9 +3,11 @@
 //! AUTH_SYS lets a caller claim any user ID, so the decision cannot rest on a call's credential. It
 //! is made for each connection instead. The server trusts the hosts that the rules name, and on
 //! this machine the users who could read the files anyway: root and the serving user.
+//!
+//! A server that admits by keys trusts neither. A connection must have proved an allowed key, and
+//! the rules only narrow down the hosts that it may come from.
 
 mod access_control;
-mod rejection;
 mod socket_owner;
 
 use std::cell::Cell;
@@ -18,7 +20,6 @@ use flitfs_rpc::Transport;
 use flitfs_rpc::server::Peer;
 
 pub(crate) use self::access_control::{AccessControl, PeerAccess};
-pub(crate) use self::rejection::{Rejection, Rejections};
 use crate::export::{ExportTable, ExportView, Port};
 use crate::policy::{Advice, HostMatcher, Resolver, User};
 
@@ -107,11 +108,12 @@ impl Admission {
     /// but calls them only if a rule needs them.
     fn new(
         table: Arc<ExportTable>,
-        address: IpAddr,
+        peer: &Peer,
         port: Port,
         resolver: &dyn Resolver,
         check_user: &dyn Fn() -> Result<(), DenialReason>,
     ) -> Self {
+        let address = peer.addr.ip();
         let advice = table.advice;
         let user = Cell::new(None);
         let is_own_user = || {
@@ -127,7 +129,7 @@ impl Admission {
         );
         let mut excluded = Vec::from_iter(0..table.exclusions.len());
         excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
-        let view = ExportView::new(table, address, port, &rule_matches, excluded);
+        let view = ExportView::new(table, address, port, peer.security, &rule_matches, excluded);
         let reason = if !view.is_empty() {
             match port {
                 Port::Unprivileged(port) if view.lacks_privilege() => {
@@ -177,8 +179,9 @@ impl Admission {
     }
 }
 
-fn port_of(peer: &Peer, trusts_rdma: bool) -> Port {
+fn port_of(peer: &Peer, trusts_rdma: bool, admits_by_keys: bool) -> Port {
     match (peer.transport, peer.addr.port()) {
+        _ if admits_by_keys => Port::Privileged,
         (Transport::Tcp | Transport::Udp, port @ UNPRIVILEGED_PORT_MIN..) => {
             Port::Unprivileged(port)
         }
@@ -187,10 +190,13 @@ fn port_of(peer: &Peer, trusts_rdma: bool) -> Port {
     }
 }
 
-/// Checks that the peer is on this machine, and is root or the serving user. This may block.
-fn check_local_user(peer: &Peer) -> Result<(), DenialReason> {
+/// Checks that the peer is on this machine, and is root or the serving user unless its key will say
+/// who it is. This may block.
+fn check_local_user(peer: &Peer, admits_by_keys: bool) -> Result<(), DenialReason> {
     if !socket_owner::is_local(peer.addr) {
         return Err(DenialReason::Unlisted);
+    } else if admits_by_keys {
+        return Ok(());
     }
     let owners = socket_owner::find(peer.origin).ok_or(DenialReason::UnknownUser)?;
     match owners.into_iter().find(|&uid| !is_own_user(uid)) {

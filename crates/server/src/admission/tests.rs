@@ -1,5 +1,6 @@
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 
+use flitfs_rpc::TransportSecurity;
 use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::server::Origin;
 use futures_util::FutureExt;
@@ -15,6 +16,7 @@ fn tcp(local: SocketAddr, peer: SocketAddr) -> Peer {
         transport: Transport::Tcp,
         addr: peer,
         origin: Origin::Tcp { local, peer },
+        security: TransportSecurity::None,
     }
 }
 
@@ -32,6 +34,7 @@ fn roce_answered_at(peer: SocketAddr, answered: SocketAddr) -> Peer {
         transport: Transport::Rdma(Provider::Roce),
         addr: peer,
         origin,
+        security: TransportSecurity::None,
     }
 }
 
@@ -47,10 +50,9 @@ impl TestExports {
     }
 
     fn check(&self, peer: &Peer) -> Result<(), DenialReason> {
-        let address = peer.addr.ip();
-        let port = port_of(peer, false);
-        let check_user = || check_local_user(peer);
-        let admission = Admission::new(self.0.clone(), address, port, &SystemResolver, &check_user);
+        let port = port_of(peer, false, false);
+        let check_user = || check_local_user(peer, false);
+        let admission = Admission::new(self.0.clone(), peer, port, &SystemResolver, &check_user);
         admission.denial.map_or(Ok(()), |denial| Err(denial.reason))
     }
 }
@@ -84,9 +86,9 @@ fn a_lookup_that_fails_does_not_open_a_directory_by_way_of_an_outer_export() {
             export("/a/in", wildcard_rule(inner_writable)),
         ];
         let table = Arc::new(ExportTable::new(exports, [0; 16], Advice::LIBRARY).unwrap());
-        let address = [192, 0, 2, host].into();
+        let peer = roce(([192, 0, 2, host], 700).into());
         let resolver = FakeResolver::default();
-        let admission = Admission::new(table, address, Port::Privileged, &resolver, &|| Ok(()));
+        let admission = Admission::new(table, &peer, Port::Privileged, &resolver, &|| Ok(()));
         admission.view.has_exclusions()
     };
     assert!(is_kept_out(TIMES_OUT, true, false));
@@ -151,6 +153,7 @@ pub(super) fn access_control(exports: Vec<crate::export::ServedExport>) -> Acces
     AccessControl::new(
         ExportTable::new(exports, [0; 16], Advice::LIBRARY).unwrap(),
         true,
+        false,
     )
 }
 

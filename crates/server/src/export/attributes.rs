@@ -46,7 +46,7 @@ impl RequestContext<'_> {
         );
         Ok(Access {
             read: by_mode.read && by_fs.read,
-            write: by_mode.write && by_fs.write && (context.options.writable || !is_stored),
+            write: by_mode.write && by_fs.write && (context.is_writable || !is_stored),
             execute: by_mode.execute && by_fs.execute,
         })
     }

@@ -1,6 +1,6 @@
 //! A request's context within one export, and on one file.
 //!
-//! A [`RequestContext`] knows only what the caller claims. An [`ExportContext`] adds one export:
+//! A [`RequestContext`] knows only who the caller is. An [`ExportContext`] adds one export:
 //! its back end, its options for this client, and who the caller is after squashing. A
 //! [`FileContext`] adds one resolved file, on which it runs the permission checks.
 
@@ -8,12 +8,10 @@ use std::fmt;
 use std::ops::Deref;
 
 use flitfs_fs::{self as fs, Attributes, Caller, Context, Error, Result};
-use flitfs_rpc::Credential;
 
 use super::object::ObjectKind;
 use super::{
-    Backend, BackendInstance, Entry, FileId, Node, Object, Port, Protocol, RequestContext,
-    ServedExport, permission,
+    Backend, BackendInstance, Entry, FileId, Node, Object, RequestContext, ServedExport, permission,
 };
 use crate::policy::{Identity, Options};
 
@@ -29,6 +27,8 @@ pub(super) struct ExportContext<'a> {
     /// The options of the governing export, which say what is allowed. They differ from
     /// `own_options` only on a mount that is an export itself.
     pub(super) options: &'a Options,
+    /// Whether those options let the caller's flavor change files.
+    pub(super) is_writable: bool,
     identity: Identity<'a>,
 }
 
@@ -101,7 +101,7 @@ impl RequestContext<'_> {
         governing_export: usize,
     ) -> Result<ExportContext<'_>> {
         let export = &self.view.table.exports[position];
-        let options = self.checked_options(governing_export)?;
+        let (options, flavor_options) = self.checked_options(governing_export)?;
         Ok(ExportContext {
             request: self,
             position,
@@ -109,50 +109,11 @@ impl RequestContext<'_> {
             fs: &export.instance.fs,
             own_options: self.view.options(position).ok_or(Error::Stale)?,
             options,
-            identity: options.squash_rules.identify(self.credential, self.groups),
+            is_writable: flavor_options.writable,
+            identity: options
+                .squash_rules
+                .identify(flavor_options.squash, self.ids, self.groups),
         })
-    }
-
-    /// The caller's options for the export at `position`. If the caller may not use that export,
-    /// this logs why and returns the error that Linux nfsd would.
-    pub(super) fn checked_options(&self, position: usize) -> Result<&Options> {
-        let Some(options) = self.view.options(position) else {
-            self.log_export_refusal(position, format_args!("is not exported to that host"));
-            return Err(Error::Stale);
-        };
-        if !self.view.satisfies_secure(options) {
-            self.log_insecure_port(position, options);
-            return Err(Error::NotPermitted);
-        }
-        if *self.credential == Credential::None
-            && options.needs_credentials
-            && self.protocol != Protocol::Mount
-        {
-            self.log_export_refusal(position, format_args!("needs AUTH_SYS; mount with sec=sys"));
-            return Err(Error::AccessDenied);
-        }
-        Ok(options)
-    }
-
-    #[cold]
-    fn log_insecure_port(&self, position: usize, options: &Options) {
-        let (why, advice) = match self.view.port {
-            Port::Rdma => (
-                "RDMA has no privileged ports",
-                options.advice.rdma_to_secure_export,
-            ),
-            _ => (
-                "the source port is not privileged",
-                options.advice.unprivileged_port,
-            ),
-        };
-        self.log_export_refusal(position, format_args!("is secure, and {why}; {advice}"));
-    }
-
-    #[cold]
-    fn log_export_refusal(&self, position: usize, why: fmt::Arguments<'_>) {
-        let path = &self.view.table.exports[position].paths[0];
-        self.log_refusal(format_args!("{path:?} {why}"));
     }
 }
 
@@ -201,7 +162,7 @@ impl ExportContext<'_> {
     }
 
     pub(super) fn ensure_writable(&self) -> Result<()> {
-        if !self.options.writable {
+        if !self.is_writable {
             self.log_refusal("the export is read-only", self.options.advice.read_only);
             return Err(Error::ReadOnly);
         }

@@ -68,11 +68,15 @@ impl RequestContext<'_> {
             let Some(relative) = top.and_then(|top| path.parent()?.strip_prefix(top).ok()) else {
                 return Ok(None);
             };
+            // Only the export that the walk ends in has to accept the caller's flavor.
+            let waiver = self.waive_security();
             let mut dir = self.root().await?;
             for name in relative {
                 let child = self.lookup(&dir, name.as_bytes()).await?;
                 dir = self.resolve(child.id).await?;
             }
+            drop(waiver);
+            self.check_security(&dir.id)?;
             Ok(Some(dir.entry()))
         })
     }

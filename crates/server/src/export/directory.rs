@@ -95,7 +95,7 @@ impl RequestContext<'_> {
     ) -> Result<Entry> {
         let context = self.file_context(dir)?;
         // `open` with `O_CREAT` succeeds on a read-only export if the file is there already.
-        if !context.options.writable
+        if !context.is_writable
             && matches!(new, NewFile::Regular)
             && self.lookup(dir, name).await.is_ok()
         {

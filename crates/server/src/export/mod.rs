@@ -33,6 +33,7 @@ mod open;
 mod path_of;
 mod permission;
 mod pseudo;
+mod security;
 mod subtree;
 mod table;
 mod tree;
@@ -43,10 +44,11 @@ mod xattrs;
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
 
 use flitfs_fs::{Access, CallResources, Error, Pool, Result, Timestamp};
 use flitfs_nfs::v3::Handle;
-use flitfs_rpc::Credential;
+use flitfs_rpc::Principal;
 
 pub(crate) use self::account::Account;
 pub(crate) use self::backend::{Backend, Node};
@@ -57,16 +59,19 @@ pub(crate) use self::handle::HandleError;
 pub(crate) use self::instance::{BackendInstance, CloseSignal, InstanceSettings, ResolvedPath};
 pub(crate) use self::object::{Entry, FileId, Object};
 pub(crate) use self::open::{LockHolder, OpenFile};
+pub(crate) use self::security::Waiver;
 pub(crate) use self::table::{ExportTable, NestedExport, ServedExport, TableError};
 pub(crate) use self::view::{ExportView, Port};
 use crate::metrics::{Event, Metrics};
-use crate::policy::NO_ID;
+use crate::policy::{CallerIds, KeyUsers, NO_ID};
 use crate::refusals::RefusalLog;
 
 /// The state that all exports share. It survives a reload.
 pub(crate) struct CommonState {
     pub(crate) refusals: RefusalLog,
     pub(crate) metrics: Option<Arc<Metrics>>,
+    pub(crate) key_users: Arc<KeyUsers>,
+    pub(crate) has_keytab: bool,
     changes: ChangeTracker,
     change_attributes: ChangeAttributes,
     recaller: Arc<dyn DelegationRecaller>,
@@ -83,6 +88,8 @@ impl CommonState {
         Self {
             refusals: RefusalLog::default(),
             metrics: None,
+            key_users: Arc::default(),
+            has_keytab: false,
             changes: ChangeTracker::new(),
             change_attributes: ChangeAttributes::new(),
             recaller,
@@ -102,10 +109,13 @@ impl CommonState {
 pub(crate) struct RequestContext<'a> {
     pub(crate) common: &'a CommonState,
     pub(crate) view: &'a ExportView,
-    pub(crate) credential: &'a Credential,
+    pub(crate) principal: &'a Principal,
+    ids: CallerIds<'a>,
     /// The caller's groups, if the server looks them up itself.
     pub(crate) groups: Option<&'a [u32]>,
     pub(crate) protocol: Protocol,
+    /// How many [`Waiver`]s are alive.
+    waivers: AtomicU8,
     resources: CallResources<'a>,
 }
 
@@ -113,6 +123,7 @@ pub(crate) struct RequestContext<'a> {
 /// as NLM.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(crate) enum Protocol {
+    Listeners,
     Mount,
     Nlm,
     V3,
@@ -123,7 +134,7 @@ impl<'a> RequestContext<'a> {
     pub(crate) fn new(
         common: &'a CommonState,
         view: &'a ExportView,
-        credential: &'a Credential,
+        principal: &'a Principal,
         groups: Option<&'a [u32]>,
         protocol: Protocol,
         pool: &'a Pool,
@@ -131,9 +142,11 @@ impl<'a> RequestContext<'a> {
         Self {
             common,
             view,
-            credential,
+            principal,
+            ids: CallerIds::of(principal, &common.key_users),
             groups,
             protocol,
+            waivers: AtomicU8::new(0),
             resources: CallResources::new(pool),
         }
     }
@@ -146,20 +159,6 @@ impl<'a> RequestContext<'a> {
     pub(crate) fn uid(&self, id: &FileId) -> u32 {
         self.export_context_of(id)
             .map_or(NO_ID, |context| context.caller().uid)
-    }
-
-    /// Whether calls on `id` need AUTH_SYS, as `sec=sys` demands. The pseudo file system needs it
-    /// if any export does, because a client keeps the flavor that it mounted with.
-    pub(crate) fn needs_credentials(&self, id: &FileId) -> bool {
-        let needs = |position| {
-            self.view
-                .options(position)
-                .is_some_and(|options| options.needs_credentials)
-        };
-        match self.view.table.position(id.export) {
-            Some(position) => needs(position),
-            None => (0..self.view.table.exports.len()).any(needs),
-        }
     }
 
     /// Makes the file handle for `id`.
@@ -182,11 +181,9 @@ impl<'a> RequestContext<'a> {
             }
             _ => self.log_refusal(error),
         })?;
-        if let Some(position) = table.position(export) {
-            self.checked_options(position)
-                .map_err(HandleError::Refused)?;
-        }
-        Ok(FileId { export, file })
+        let id = FileId { export, file };
+        self.check_security(&id).map_err(HandleError::Refused)?;
+        Ok(id)
     }
 
     /// Finds the file that `id` names, and reads its attributes.

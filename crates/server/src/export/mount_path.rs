@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use flitfs_fs::{BoxFuture, Error, FileType, Name, Result};
-use flitfs_rpc::Credential;
+use flitfs_rpc::Principal;
 
 use super::{Entry, FileId, Object, Port, RequestContext};
 
@@ -59,8 +59,11 @@ impl RequestContext<'_> {
     /// That gets around the directory's mode, and reveals which names it holds. So we do it only
     /// for the client's root, and everybody else gets what their own LOOKUP would.
     async fn lookup_for_mount(&self, dir: &Object, name: &[u8]) -> Result<Entry> {
-        let is_clients_root = self.view.port == Port::Privileged
-            && !matches!(self.credential, Credential::Sys(claim) if claim.uid != 0);
+        let is_clients_root = match self.principal {
+            Principal::Anonymous => self.view.port == Port::Privileged,
+            Principal::Sys(claim) => self.view.port == Port::Privileged && claim.uid == 0,
+            Principal::Kerberos(..) | Principal::Key(_) => false,
+        };
         if is_clients_root
             && let (Ok(context), Ok(name)) = (self.file_context(dir), Name::new(name))
             && context.options.mounts_as_root

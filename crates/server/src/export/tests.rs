@@ -5,7 +5,7 @@ use flitfs_fs::{
     ByteRange, FileSystem, LocalFs, Lock, LockKind, MemoryFs, NewFile, SetAttributes, Stability,
     StateDir, XattrMode,
 };
-use flitfs_rpc::SysCredential;
+use flitfs_rpc::{SysCredential, TransportSecurity};
 use tempfile::TempDir;
 
 use super::*;
@@ -39,19 +39,26 @@ impl TestExport {
         Self {
             pool: Pool::default(),
             common: CommonState::new(Arc::new(NoDelegations)),
-            view: ExportView::new(table, client, Port::Privileged, &[Ok(Some(0))], Vec::new()),
+            view: ExportView::new(
+                table,
+                client,
+                Port::Privileged,
+                TransportSecurity::None,
+                &[Ok(Some(0))],
+                Vec::new(),
+            ),
         }
     }
 
     pub(crate) fn request(&self, uid: u32) -> RequestContext<'_> {
         let gid = User::current().gid;
         let groups = Default::default();
-        let credential = Credential::Sys(SysCredential { uid, gid, groups });
-        let credential = Box::leak(Box::new(credential));
+        let principal = Principal::Sys(SysCredential { uid, gid, groups });
+        let principal = Box::leak(Box::new(principal));
         RequestContext::new(
             &self.common,
             &self.view,
-            credential,
+            principal,
             None,
             Protocol::V4,
             &self.pool,

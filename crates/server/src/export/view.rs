@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
+use flitfs_rpc::TransportSecurity;
+
 use super::ExportTable;
 use super::handle::ExportTag;
 use super::tree::ExportTree;
@@ -16,6 +18,7 @@ pub(crate) struct ExportView {
     pub(crate) table: Arc<ExportTable>,
     pub(super) client: IpAddr,
     pub(super) port: Port,
+    pub(super) security: TransportSecurity,
     /// For each export, the position of the rule that names the client.
     rules: Box<[Option<usize>]>,
     /// The positions of the table's exclusions that apply to the client.
@@ -26,13 +29,14 @@ pub(crate) struct ExportView {
     undecided: Vec<usize>,
     /// The numbers of the tree's nodes that lie above an export that the client may use.
     ancestors: HashSet<u64>,
-    /// Whether any export that the client may use lacks `secure`.
+    /// Whether any export that the client may use takes calls from any source port.
     has_insecure: bool,
 }
 
 /// What a connection's source port says about the user behind it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Port {
+    /// The port is privileged, or need not be because the server admits by keys.
     Privileged,
     Unprivileged(u16),
     /// The port says nothing, because any user can make an RDMA connection, in software if need be.
@@ -46,6 +50,7 @@ impl ExportView {
         table: Arc<ExportTable>,
         client: IpAddr,
         port: Port,
+        security: TransportSecurity,
         rule_matches: &[RuleMatch],
         excluded: Vec<usize>,
     ) -> Self {
@@ -69,13 +74,14 @@ impl ExportView {
                 .iter()
                 .flat_map(|path| path.ancestors().skip(1));
             ancestors.extend(above.map(ExportTree::number));
-            has_insecure |= !export.rules[rule].options.secure;
+            has_insecure |= export.rules[rule].options.is_ever_insecure();
         }
         let undecided = table.unresolved.clone();
         let mut view = Self {
             table,
             client,
             port,
+            security,
             rules,
             excluded,
             undecided,
@@ -155,9 +161,9 @@ impl ExportView {
         self.port != Port::Privileged && !self.has_insecure
     }
 
-    /// Whether the connection is as secure as `options` demand.
+    /// Whether `secure` leaves the connection some flavor with which to use an export.
     pub(super) fn satisfies_secure(&self, options: &Options) -> bool {
-        self.port == Port::Privileged || !options.secure
+        self.port == Port::Privileged || options.is_ever_insecure()
     }
 
     /// The client's options for the export at `position`, or `None` if it may not use that export.

@@ -19,6 +19,8 @@ use std::fmt::{self, Display, Formatter};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use flitfs_rpc::Flavor;
+
 pub(crate) use self::mount_snapshot::{MountSnapshot, MountedPath, OpenResults, find_directories};
 use self::paths::EntryPath;
 pub(crate) use self::paths::find_directory;
@@ -132,7 +134,11 @@ impl Exports {
 
     /// Whether any client must use a privileged port.
     pub fn has_secure(&self) -> bool {
-        self.rules().any(|rule| rule.options.secure)
+        self.rules().any(|rule| {
+            rule.options
+                .by_flavor()
+                .any(|(flavor, own)| own.secure && !matches!(flavor, Flavor::Kerberos(_)))
+        })
     }
 
     pub(crate) fn rules(&self) -> impl Iterator<Item = &Rule> {

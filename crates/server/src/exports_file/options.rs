@@ -2,18 +2,20 @@
 
 use std::path::PathBuf;
 
+use flitfs_rpc::Flavor;
 use siphasher::sip::SipHasher24;
 
-use crate::policy::{NO_ID, Options, Squash, User};
+use crate::policy::{NO_ID, Options, Squash, User, XprtSec};
 
 /// The options that have been parsed so far, on top of nfsd's defaults.
 #[derive(Clone)]
 pub(super) struct ParsedOptions {
     /// The current values, whichever flavor they were given for.
     latest: PerFlavor,
-    /// The values for AUTH_SYS, once a `sec=` has named that flavor.
-    sys: Option<PerFlavor>,
-    has_flavors: bool,
+    /// The flavors that `sec=` has named, in order, each with its values.
+    flavors: Vec<(Flavor, PerFlavor)>,
+    /// What `xprtsec=` has named.
+    xprtsec: Vec<XprtSec>,
     is_async: bool,
     crosses_mounts: bool,
     nohide: bool,
@@ -45,8 +47,8 @@ impl ParsedOptions {
             all_squash: false,
             secure: true,
         },
-        sys: None,
-        has_flavors: false,
+        flavors: Vec::new(),
+        xprtsec: Vec::new(),
         is_async: false,
         crosses_mounts: false,
         nohide: false,
@@ -61,14 +63,21 @@ impl ParsedOptions {
     /// Adds a list of options, and returns the warnings.
     pub(super) fn apply(&mut self, list: &str) -> Result<Vec<String>, String> {
         let mut warnings = Vec::new();
-        let mut is_for_sys = false;
+        // The flavors of the last `sec=`.
+        let mut current = Vec::new();
         for option in list.split_terminator(',').map(str::trim_ascii) {
             if self.latest.apply(option) {
-                if is_for_sys && let Some(sys) = &mut self.sys {
-                    sys.apply(option);
+                let flavors = self.flavors.iter_mut();
+                for (_, own) in flavors.filter(|(flavor, _)| current.contains(flavor)) {
+                    own.apply(option);
                 }
             } else if let Some(flavors) = option.strip_prefix("sec=") {
-                is_for_sys = self.add_flavors(flavors, &mut warnings)?;
+                current = self.add_flavors(flavors)?;
+            } else if let Some(kinds) = option.strip_prefix("xprtsec=") {
+                for name in kinds.split(':') {
+                    let unknown = || format!("{name:?} is none of none, tls and mtls");
+                    self.xprtsec.push(XprtSec::named(name).ok_or_else(unknown)?);
+                }
             } else {
                 let warning = self
                     .set(option)
@@ -84,27 +93,26 @@ impl ParsedOptions {
         if let Some(why) = &self.unsupported {
             return Err(why.clone());
         }
-        let sys = match self.sys {
-            Some(sys) => sys,
-            None if !self.has_flavors => self.latest,
-            None => return Err("\"sec=\" leaves out sys, and no other flavor is served".into()),
-        };
-        let squash = if sys.all_squash {
-            Squash::All
-        } else if sys.root_squash {
-            Squash::Root
-        } else {
-            Squash::None
-        };
-        let options = Options::new()
-            .writable(sys.writable)
+        let sys = self
+            .flavors
+            .iter()
+            .find(|(flavor, _)| *flavor == Flavor::Sys);
+        let mut options = sys.map_or(self.latest, |&(_, sys)| sys).options();
+        if !self.flavors.is_empty() {
+            options = options.flavors([]);
+        }
+        for (flavor, own) in &self.flavors {
+            options = options.with_flavor(*flavor, &own.options());
+        }
+        if !self.xprtsec.is_empty() {
+            options = options.xprtsec(self.xprtsec.iter().copied());
+        }
+        let options = options
             .async_writes(self.is_async)
-            .secure(sys.secure)
             .crossmnt(self.crosses_mounts)
             .nohide(self.nohide)
             .subtree_check(self.checks_subtree)
             .mounts_as_root(true)
-            .squash(squash)
             .squash_to(self.anonymous)
             .anonymous(self.anonymous)
             .root_keeps_groups(true);
@@ -114,21 +122,23 @@ impl ParsedOptions {
         })
     }
 
-    /// Applies the list of a `sec=` option, and returns whether AUTH_SYS is in it.
-    fn add_flavors(&mut self, flavors: &str, warnings: &mut Vec<String>) -> Result<bool, String> {
-        let mut has_sys = false;
-        for flavor in flavors.split(':') {
-            match flavor {
-                "sys" | "unix" => has_sys = true,
-                "krb5" | "krb5i" | "krb5p" | "none" | "null" => {
-                    warnings.push(format!("sec={flavor} is not served; clients must use sys"));
-                }
-                _ => return Err(format!("{flavor:?} is not a security flavor")),
+    /// Applies the list of a `sec=` option, and returns its flavors. One that is new starts with the
+    /// current values.
+    fn add_flavors(&mut self, names: &str) -> Result<Vec<Flavor>, String> {
+        let mut named = Vec::new();
+        for name in names.split(':') {
+            let flavor = match name {
+                "unix" => Flavor::Sys,
+                "null" => Flavor::None,
+                _ => Flavor::named(name)
+                    .ok_or_else(|| format!("{name:?} is not a security flavor"))?,
+            };
+            if self.flavors.iter().all(|(listed, _)| *listed != flavor) {
+                self.flavors.push((flavor, self.latest));
             }
+            named.push(flavor);
         }
-        self.has_flavors = true;
-        self.sys = self.sys.or(has_sys.then_some(self.latest));
-        Ok(has_sys)
+        Ok(named)
     }
 
     /// Applies an option that does not depend on the flavor. If it has no effect and that could
@@ -156,7 +166,6 @@ impl ParsedOptions {
             // These describe what is done anyway, or tune what does not exist here.
             ("wdelay" | "no_wdelay" | "sign_fh" | "no_pnfs", None) => {}
             ("auth_nlm" | "secure_locks" | "acl", None) => {}
-            ("xprtsec", Some(modes)) if modes.split(':').any(|mode| mode == "none") => {}
 
             ("no_acl", None) => return Ok(Some("ACLs are always enforced")),
             ("no_auth_nlm" | "insecure_locks", None) => {
@@ -168,7 +177,6 @@ impl ParsedOptions {
             ("replicas", Some(_)) => return Ok(Some("clients are told of no other location")),
             ("reexport", Some(_)) => return Ok(Some("handles need no fsid")),
 
-            ("xprtsec", Some(_)) => self.refuse(option, "TLS is not served"),
             ("refer", Some(_)) => self.refuse(option, "referrals are not served"),
             ("squash_uids" | "squash_gids", Some(_)) => {
                 self.refuse(option, "only root or everybody can be squashed");
@@ -184,6 +192,20 @@ impl ParsedOptions {
 }
 
 impl PerFlavor {
+    fn options(self) -> Options {
+        let squash = if self.all_squash {
+            Squash::All
+        } else if self.root_squash {
+            Squash::Root
+        } else {
+            Squash::None
+        };
+        Options::new()
+            .writable(self.writable)
+            .secure(self.secure)
+            .squash(squash)
+    }
+
     /// Applies `option` if it is a per-flavor option, and returns whether it was.
     fn apply(&mut self, option: &str) -> bool {
         match option {

@@ -117,7 +117,7 @@ impl<'a> Planner<'a> {
             client
                 .options
                 .as_ref()
-                .is_none_or(|options| options.writable)
+                .is_none_or(|options| options.is_ever_writable())
         };
         let writable = entries
             .iter()

@@ -15,7 +15,7 @@ use flitfs_fs::MemoryFs;
 use flitfs_nfs::v3::{self, CreateHow, DirOpArgs, SetAttributes};
 use flitfs_nfs::{Outcome, Request, mount};
 use flitfs_rpc::server::{Backchannel, Call, Demand, Origin, Peer, Program, Service};
-use flitfs_rpc::{Credential, Procedure, SysCredential, Transport};
+use flitfs_rpc::{Principal, Procedure, SysCredential, Transport, TransportSecurity};
 use flitfs_runtime::Pool;
 use flitfs_xdr::{Decode, Decoder, Message};
 use tokio::runtime::{Builder, Runtime};
@@ -78,6 +78,7 @@ impl Harness {
             transport: Transport::Tcp,
             addr: (host, 700).into(),
             origin: Origin::Device,
+            security: TransportSecurity::None,
         };
         let mut harness = Self {
             connection: runtime
@@ -143,7 +144,7 @@ impl Harness {
         let pool = POOL.with(Pool::clone);
         let backchannel = Backchannel::disconnected();
         let arguments = arguments.into_bytes().expect("no file");
-        let credential = Credential::Sys(SysCredential {
+        let principal = Principal::Sys(SysCredential {
             uid: self.uid,
             gid: self.uid,
             groups: Default::default(),
@@ -164,7 +165,7 @@ impl Harness {
             xid: self.xid,
             procedure,
             transport: Transport::Tcp,
-            credential: &credential,
+            principal: &principal,
             arguments: Decoder::new(&arguments),
             message_bytes: arguments.len(),
             takes_files: false,

@@ -5,7 +5,7 @@
 //! rules begin. That can fail or hang. The last result is then used, and the path is tried again
 //! later.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -169,8 +169,31 @@ impl TableInstaller {
         for nested in table.nested() {
             table.set_resolved_path(&nested, self.resolved.get(&nested_key(&table, &nested)));
         }
-        table.inherit_tags(&self.service.table());
+        let earlier = self.service.table();
+        let known = self.obstacles(&earlier);
+        for obstacle in self.obstacles(&table).difference(&known) {
+            tracing::warn!("{obstacle}");
+        }
+        table.inherit_tags(&earlier);
+        drop(earlier);
         self.service.replace(table);
+    }
+
+    /// A message for each export that some of its clients can never use, for want of a keytab or a
+    /// certificate.
+    fn obstacles(&self, table: &ExportTable) -> BTreeSet<String> {
+        let mut obstacles = BTreeSet::new();
+        for export in &table.exports {
+            let rules = export.rules.iter();
+            let causes = rules.filter_map(|rule| {
+                self.service
+                    .security()
+                    .obstacle(&rule.options, table.advice)
+            });
+            obstacles
+                .extend(causes.map(|why| format!("{:?} cannot be used: {why}", export.paths[0])));
+        }
+        obstacles
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Metrics {
     pub(crate) traffic: Arc<Traffic>,
     calls: Timings<{ names::CALLS }>,
     operations: Timings<{ names::OPERATIONS }>,
-    events: Striped<[AtomicU64; 3]>,
+    events: Striped<[AtomicU64; Event::COUNT]>,
     exports: Mutex<Option<ExportCounts>>,
     stalled_exports: AtomicUsize,
 }
@@ -51,6 +51,22 @@ pub enum Event {
     ReadCacheHit,
     /// A read had to wait for its back end.
     ReadCacheMiss,
+    /// A TLS handshake succeeded.
+    TlsHandshake,
+    /// A TLS handshake failed, or a client asked for TLS where there is none.
+    TlsFailure,
+    /// A Kerberos ticket was not accepted, or a client tried Kerberos where there is none.
+    KerberosFailure,
+    /// A call under Kerberos was a replay, or had been altered.
+    KerberosForgery,
+    /// A call was refused for want of an allowed key.
+    KeyRefusal,
+    /// An export refused a call for its flavor, or for its lack of TLS.
+    WrongSecurity,
+}
+
+impl Event {
+    const COUNT: usize = Self::WrongSecurity as usize + 1;
 }
 
 impl Metrics {

@@ -3,18 +3,18 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use flitfs_rpc::Credential;
+use flitfs_rpc::Principal;
 use flitfs_rpc::server::{Origin, Peer};
 use flitfs_runtime::BoxFuture;
 
 use crate::admission::PeerAccess;
 use crate::export::RequestContext;
-use crate::state::{NlmRoute, principal};
+use crate::state::NlmRoute;
 
 #[derive(Clone)]
 pub(crate) struct Caller {
     pub(crate) peer_access: Arc<PeerAccess>,
-    pub(crate) credential: Credential,
+    pub(crate) principal: Principal,
 }
 
 /// Lets a blocked lock be taken in the name of its caller, by the rules that are in force then.
@@ -30,10 +30,6 @@ pub(crate) trait Readmit: Sync {
 impl Caller {
     pub(super) fn peer(&self) -> &Peer {
         &self.peer_access.peer
-    }
-
-    pub(super) fn uid(&self) -> Option<u32> {
-        principal(&self.credential)
     }
 
     pub(super) fn route(&self) -> NlmRoute {

@@ -25,8 +25,8 @@ use super::restart_report::PendingReport;
 use super::{Nlm, NlmHandler, convert};
 use crate::export::FileId;
 use crate::state::{
-    Client, ClientDescription, ClientId, ClientName, ClientProtocol, Limit, NlmRoute, ServerOwner,
-    Share, limits,
+    Client, ClientDescription, ClientId, ClientName, ClientProtocol, Limit, NlmRoute, PrincipalId,
+    ServerOwner, Share, limits,
 };
 
 #[derive(Default)]
@@ -164,7 +164,7 @@ impl NlmHandler<'_> {
         ClientName {
             server: ServerOwner::Nlm(self.caller.route()),
             owner: name.0.into(),
-            principal: None,
+            principal: PrincipalId::Anonymous,
         }
     }
 }
@@ -217,7 +217,7 @@ impl ClientProtocol for NlmProtocol {
         ClientDescription {
             name: client.name.owner.to_vec(),
             version: "3",
-            transports: Vec::new(),
+            connections: Vec::new(),
         }
     }
 

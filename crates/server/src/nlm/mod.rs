@@ -51,7 +51,7 @@ use self::slots::{Slot, Slots};
 use crate::export::{FileId, RequestContext};
 use crate::metrics::Event;
 use crate::reply_cache::{CacheLookup, ConnectionId, ReplyCache};
-use crate::state::{NlmRoute, State};
+use crate::state::{NlmRoute, PrincipalId, State};
 
 /// What NLM and NSM remember between calls.
 pub(crate) struct Nlm {
@@ -200,7 +200,11 @@ impl NlmHandler<'_> {
         connection: ConnectionId,
     ) -> Result<Box<[u8]>, Refusal> {
         let cache = &self.nlm.replies;
-        let contents = (number, self.caller.uid(), arguments.rest());
+        let contents = (
+            number,
+            PrincipalId::of(&self.caller.principal),
+            arguments.rest(),
+        );
         let key = cache.key(self.request.client(), self.xid, contents);
         let pending = loop {
             match cache.begin(key, connection, Instant::now()) {

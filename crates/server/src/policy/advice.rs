@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use flitfs_rpc::tls::PublicKey;
+
 /// What the log tells the administrator to do when a client is refused, or an export is left
 /// out.
 ///
@@ -48,6 +50,16 @@ pub struct Advice {
     /// For a directory of an exports file that is left out, because its state cannot be kept in the
     /// state directory.
     pub unusable_state_dir: &'static str,
+    /// For a client whose key is not allowed, given that key.
+    pub unknown_key: fn(PublicKey) -> String,
+    /// For a client that tries Kerberos, or an export that demands it, if there is no keytab.
+    pub no_keytab: &'static str,
+    /// For a client that tries TLS, or an export that demands it, if there is no certificate.
+    pub no_certificate: &'static str,
+    /// For an export that demands `mtls`, if there is no authority to verify clients with.
+    pub no_authority: &'static str,
+    /// For an RDMA connection to a server that admits only keys.
+    pub rdma_with_keys: &'static str,
 }
 
 impl Advice {
@@ -105,6 +117,11 @@ static LIBRARY: Advice = Advice {
     foreign_handle: "mount again, or serve with the earlier Builder::key",
     tcp_is_off: "use RDMA, or see Builder::transports",
     unusable_state_dir: "give SharedState::open another",
+    unknown_key: |key| format!("to let it in, give Builder::allow_key {key}"),
+    no_keytab: "see Builder::keytab",
+    no_certificate: "see Builder::tls",
+    no_authority: "give tls::Server::with_certificates one",
+    rdma_with_keys: "the client must set Options::clear_rdma",
 };
 
 static EXPORTS_FILE: Advice = Advice {

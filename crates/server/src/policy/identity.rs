@@ -1,7 +1,10 @@
-//! Squashing: maps the credential of a call to the user and groups that it acts as.
+//! Squashing: maps the principal of a call to the user and groups that it acts as.
+
+use std::collections::HashMap;
 
 use flitfs_fs::Caller;
-use flitfs_rpc::{Credential, SysCredential};
+use flitfs_rpc::tls::PublicKey;
+use flitfs_rpc::{Principal, SysCredential};
 use rustix::process;
 
 /// Which callers are replaced by the squash user.
@@ -40,10 +43,35 @@ impl User {
     }
 }
 
-/// An export's rules for turning credentials into identities.
+/// The user that each allowed key stands for.
+pub(crate) type KeyUsers = HashMap<PublicKey, SysCredential>;
+
+/// The IDs of a principal, before any squashing.
+#[derive(Clone, Copy)]
+pub(crate) enum CallerIds<'a> {
+    Anonymous,
+    /// The client's host or the KDC has named this user.
+    Named(&'a SysCredential),
+    /// The administrator has assigned this user to the caller's key, so even root is meant.
+    Assigned(&'a SysCredential),
+}
+
+impl<'a> CallerIds<'a> {
+    pub(crate) fn of(principal: &'a Principal, key_users: &'a KeyUsers) -> Self {
+        match principal {
+            Principal::Anonymous => Self::Anonymous,
+            Principal::Sys(claim) => Self::Named(claim),
+            Principal::Kerberos(user, _) => {
+                user.local.as_ref().map_or(Self::Anonymous, Self::Named)
+            }
+            Principal::Key(key) => key_users.get(key).map_or(Self::Anonymous, Self::Assigned),
+        }
+    }
+}
+
+/// The users and groups that an export puts in the place of callers.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) struct SquashRules {
-    pub(super) squash: Squash,
     pub(super) squash_user: User,
     pub(super) squash_groups: Vec<u32>,
     pub(super) root_keeps_groups: bool,
@@ -66,7 +94,6 @@ enum Groups<'a> {
 
 impl SquashRules {
     pub(super) const DEFAULT: Self = Self {
-        squash: Squash::Root,
         squash_user: User::NOBODY,
         squash_groups: Vec::new(),
         root_keeps_groups: false,
@@ -82,22 +109,23 @@ impl SquashRules {
             || self.squash_groups.contains(&NO_ID)
     }
 
-    pub(crate) fn squash(&self) -> Squash {
-        self.squash
-    }
-
     pub(crate) fn squash_user(&self) -> User {
         self.squash_user
     }
 
-    /// Whether these rules are at least as strict as `other`. Every caller that `other` squashes
+    /// Whether these rules with `squash` are as strict as `other` with `other_squash`. Every caller that `other` squashes
     /// must be squashed here too, to the same user or to `nobody`, and without additional groups.
-    pub(super) fn allows_no_more_than(&self, other: &Self) -> bool {
+    pub(super) fn allows_no_more_than(
+        &self,
+        squash: Squash,
+        other: &Self,
+        other_squash: Squash,
+    ) -> bool {
         let is_no_more = |own, limit| own == limit || own == User::NOBODY;
         let mut groups = self.squash_groups.iter();
         let squashes_alike = is_no_more(self.squash_user, other.squash_user)
             && groups.all(|gid| other.squash_groups.contains(gid));
-        match (self.squash, other.squash) {
+        match (squash, other_squash) {
             (_, Squash::None) => true,
             (Squash::None, _) | (Squash::Root, Squash::All) => false,
             (Squash::Root, Squash::Root) => {
@@ -107,11 +135,11 @@ impl SquashRules {
         }
     }
 
-    /// Applies the rules to `credential`. If `groups` is given, it replaces the groups that the
-    /// caller claims.
+    /// Applies `squash` to `ids`. If `groups` is given, it replaces the caller's own.
     pub(crate) fn identify<'a>(
         &'a self,
-        credential: &'a Credential,
+        squash: Squash,
+        ids: CallerIds<'a>,
         groups: Option<&'a [u32]>,
     ) -> Identity<'a> {
         let squashed = |is_squashed_root| Identity {
@@ -119,15 +147,17 @@ impl SquashRules {
             groups: Groups::AsGiven(&self.squash_groups),
             is_squashed_root,
         };
-        match (self.squash, credential) {
+        let keep = |squash, ids: &'a SysCredential| {
+            self.map_claimed_ids(squash, ids, groups.unwrap_or(&ids.groups))
+        };
+        match (squash, ids) {
             (Squash::All, _) => squashed(false),
-            (Squash::Root, Credential::Sys(claim)) if claim.uid == 0 && !self.root_keeps_groups => {
+            (_, CallerIds::Assigned(ids)) if ids.uid != NO_ID => keep(Squash::None, ids),
+            (Squash::Root, CallerIds::Named(ids)) if ids.uid == 0 && !self.root_keeps_groups => {
                 squashed(true)
             }
-            (_, Credential::Sys(claim)) if claim.uid != NO_ID => {
-                self.map_claimed_ids(claim, groups.unwrap_or(&claim.groups))
-            }
-            _ => Identity {
+            (_, CallerIds::Named(ids)) if ids.uid != NO_ID => keep(squash, ids),
+            (_, CallerIds::Anonymous | CallerIds::Named(_) | CallerIds::Assigned(_)) => Identity {
                 user: self.anonymous,
                 groups: Groups::AsGiven(&[]),
                 is_squashed_root: false,
@@ -136,9 +166,14 @@ impl SquashRules {
     }
 
     /// Keeps the IDs that the caller claims, except for root's under root squashing, and [`NO_ID`].
-    fn map_claimed_ids<'a>(&self, claim: &SysCredential, groups: &'a [u32]) -> Identity<'a> {
+    fn map_claimed_ids<'a>(
+        &self,
+        squash: Squash,
+        claim: &SysCredential,
+        groups: &'a [u32],
+    ) -> Identity<'a> {
         let group = |gid| match gid {
-            0 if self.squash == Squash::Root => self.squash_user.gid,
+            0 if squash == Squash::Root => self.squash_user.gid,
             NO_ID => self.anonymous.gid,
             gid => gid,
         };
@@ -147,7 +182,7 @@ impl SquashRules {
         } else {
             Groups::Mapped(groups.iter().map(|&gid| group(gid)).collect())
         };
-        let is_squashed_root = self.squash == Squash::Root && claim.uid == 0;
+        let is_squashed_root = squash == Squash::Root && claim.uid == 0;
         let uid = if is_squashed_root {
             self.squash_user.uid
         } else {

@@ -16,15 +16,19 @@ mod wildcard;
 use std::fmt::{self, Display, Formatter};
 use std::path::PathBuf;
 
+use flitfs_rpc::Flavor;
+
 pub use self::advice::Advice;
 pub use self::clients::Clients;
 pub(crate) use self::clients::{HostMatcher, RuleMatch};
 pub(crate) use self::groups::ManagedGroups;
-pub(crate) use self::identity::{Identity, NO_ID, SquashRules};
+pub(crate) use self::identity::{CallerIds, Identity, KeyUsers, NO_ID, SquashRules};
 pub use self::identity::{Squash, User};
 pub(crate) use self::idmap::{IdKind, MapError, ids_of};
-pub use self::options::Options;
+pub(crate) use self::options::FlavorOptions;
+pub use self::options::{Options, XprtSec};
 pub(crate) use self::resolver::{DryRunResolver, Resolver, SystemResolver};
+pub(crate) use self::sys::user_named;
 
 /// A set of clients, and the options that an export gives them.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -48,14 +52,10 @@ impl Display for Rule {
             f,
             "{}({},{},{},{}",
             self.name,
-            pick(options.writable, "rw", "ro"),
+            pick(options.common.writable, "rw", "ro"),
             pick(options.is_async, "async", "sync"),
-            pick(options.secure, "secure", "insecure"),
-            match options.squash_rules.squash() {
-                Squash::None => "no_root_squash",
-                Squash::Root => "root_squash",
-                Squash::All => "all_squash",
-            },
+            pick(options.common.secure, "secure", "insecure"),
+            squash_name(options.common.squash),
         )?;
         if user != User::NOBODY {
             write!(f, ",anonuid={},anongid={}", user.uid, user.gid)?;
@@ -66,7 +66,54 @@ impl Display for Rule {
         if let Some(fsid) = options.fsid {
             write!(f, ",fsid={fsid}")?;
         }
+        if options.xprtsec != XprtSec::ALL {
+            let names = Vec::from_iter(options.xprtsec.iter().map(|kind| kind.name()));
+            write!(f, ",xprtsec={}", names.join(":"))?;
+        }
+        write_flavors(f, options)?;
         f.write_str(")")
+    }
+}
+
+/// Writes `sec=` for each run of flavors that have the same options, unless AUTH_SYS says it all.
+fn write_flavors(f: &mut Formatter, options: &Options) -> fmt::Result {
+    let flavors = Vec::from_iter(options.by_flavor());
+    let is_plain = |&(flavor, own): &(Flavor, _)| {
+        !matches!(flavor, Flavor::Kerberos(_)) && own == options.common
+    };
+    if flavors.iter().all(is_plain) && options.of_flavor(Flavor::Sys).is_some() {
+        return Ok(());
+    }
+    // As in the file, each option holds until another replaces it.
+    let mut last = options.common;
+    for run in flavors.chunk_by(|a, b| a.1 == b.1) {
+        let names = Vec::from_iter(run.iter().map(|(flavor, _)| flavor.name()));
+        write!(f, ",sec={}", names.join(":"))?;
+        let own = run[0].1;
+        if own.writable != last.writable {
+            f.write_str(if own.writable { ",rw" } else { ",ro" })?;
+        }
+        if own.secure != last.secure {
+            f.write_str(if own.secure { ",secure" } else { ",insecure" })?;
+        }
+        if own.squash != last.squash {
+            let undo = if last.squash == Squash::All {
+                ",no_all_squash"
+            } else {
+                ""
+            };
+            write!(f, "{undo},{}", squash_name(own.squash))?;
+        }
+        last = own;
+    }
+    Ok(())
+}
+
+fn squash_name(squash: Squash) -> &'static str {
+    match squash {
+        Squash::None => "no_root_squash",
+        Squash::Root => "root_squash",
+        Squash::All => "all_squash",
     }
 }
 

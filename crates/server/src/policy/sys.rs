@@ -2,10 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::io;
 use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::ptr::{null, null_mut};
+
+use flitfs_rpc::SysCredential;
 
 /// The name and the aliases of `address`. The list is empty if it is known to have no name.
 pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
@@ -80,7 +83,7 @@ pub(super) fn netgroup_hosts(group: &str) -> Option<Vec<String>> {
     /// The C library has one cursor for the whole process.
     static CURSOR: Mutex<()> = Mutex::new(());
 
-    let group = std::ffi::CString::new(group).ok()?;
+    let group = CString::new(group).ok()?;
     let _cursor = CURSOR.lock();
     let mut hosts = Vec::new();
     let [mut host, mut user, mut domain] = [null_mut(); 3];
@@ -103,16 +106,41 @@ pub(super) fn netgroup_hosts(_: &str) -> Option<Vec<String>> {
 
 /// All groups of a user. The list is empty if there is no such user.
 pub(super) fn groups_of(uid: u32) -> Option<Vec<u32>> {
+    // SAFETY: `find_user` passes pointers that are valid for their types, or for `len`.
+    let user = find_user(|entry, start, len, found| unsafe {
+        libc::getpwuid_r(uid, entry, start, len, found)
+    });
+    Some(user?.map_or_else(Vec::new, |user| user.groups.into_vec()))
+}
+
+/// The user of this name, if there is one. Unlike the others, this reports a failure as an error.
+pub(crate) fn user_named(name: &[u8]) -> io::Result<Option<SysCredential>> {
+    let Ok(name) = CString::new(name) else {
+        return Ok(None);
+    };
+    // SAFETY: as above, and the name ends with a NUL.
+    let user = find_user(|entry, start, len, found| unsafe {
+        libc::getpwnam_r(name.as_ptr(), entry, start, len, found)
+    });
+    user.ok_or_else(|| io::Error::other(format!("cannot look up the user {name:?}")))
+}
+
+/// The user that `get`, a function like `getpwuid_r`, finds.
+fn find_user(
+    get: impl FnOnce(*mut libc::passwd, *mut c_char, usize, &mut *mut libc::passwd) -> c_int,
+) -> Option<Option<SysCredential>> {
     let mut buffer: Vec<c_char> = vec![0; BUFFER_BYTES];
     let mut entry = MaybeUninit::<libc::passwd>::uninit();
     let mut found = null_mut();
-    let start = buffer.as_mut_ptr();
-    let len = buffer.len();
-    // SAFETY: each pointer is valid for its type, or for the length that follows it.
-    let failure = unsafe { libc::getpwuid_r(uid, entry.as_mut_ptr(), start, len, &mut found) };
+    let failure = get(
+        entry.as_mut_ptr(),
+        buffer.as_mut_ptr(),
+        buffer.len(),
+        &mut found,
+    );
     // SAFETY: `found` is null, or points to `entry`, which the call has then filled.
     let Some(user) = (unsafe { found.as_ref() }) else {
-        return matches!(failure, 0 | libc::ENOENT | libc::ESRCH).then(Vec::new);
+        return matches!(failure, 0 | libc::ENOENT | libc::ESRCH).then_some(None);
     };
     let mut groups = vec![0; GROUPS_MAX];
     let mut count = GROUPS_MAX as c_int;
@@ -120,7 +148,11 @@ pub(super) fn groups_of(uid: u32) -> Option<Vec<u32>> {
     let listed =
         unsafe { libc::getgrouplist(user.pw_name, user.pw_gid, groups.as_mut_ptr(), &mut count) };
     groups.truncate(usize::try_from(listed).and(count.try_into()).ok()?);
-    Some(groups)
+    Some(Some(SysCredential {
+        uid: user.pw_uid,
+        gid: user.pw_gid,
+        groups: groups[..].into(),
+    }))
 }
 
 /// Copies a C string, or returns `None` for a null pointer.

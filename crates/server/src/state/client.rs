@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use flitfs_nfs::v3::Handle;
 use flitfs_nfs::v4::Stateid;
-use flitfs_rpc::Transport;
+use flitfs_rpc::{Transport, TransportSecurity};
 use flitfs_runtime::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
@@ -95,8 +95,8 @@ pub(crate) struct ClientDescription {
     pub(crate) name: Vec<u8>,
     /// The NFS version, such as `4.2`.
     pub(crate) version: &'static str,
-    /// The transport of each open connection.
-    pub(crate) transports: Vec<Transport>,
+    /// What carries each open connection, and what protects it.
+    pub(crate) connections: Vec<(Transport, TransportSecurity)>,
 }
 
 impl Client {

@@ -80,7 +80,7 @@ pub(crate) use self::inventory::StateItem;
 pub(crate) use self::limits::Limit;
 use self::locks::LockTable;
 pub(crate) use self::locks::{LockConflict, LockOwner, LockRequest};
-pub(crate) use self::name::{ClientName, ClientNameKey, NlmRoute, ServerOwner, principal};
+pub(crate) use self::name::{ClientName, ClientNameKey, NlmRoute, PrincipalId, ServerOwner};
 pub(crate) use self::pause::Pause;
 use self::pause::Pauses;
 pub(crate) use self::reclaim::ReclaimLevel;

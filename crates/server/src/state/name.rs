@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use flitfs_rpc::{Credential, Transport};
+use flitfs_rpc::tls::PublicKey;
+use flitfs_rpc::{Principal, Transport};
 
 /// What identifies a client across restarts, both its own and the server's.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -12,8 +13,8 @@ pub(crate) struct ClientName {
     pub(crate) server: ServerOwner,
     /// The client's name for itself (`co_ownerid`, or NLM's `caller_name`).
     pub(crate) owner: Arc<[u8]>,
-    /// The user who established the client ID, as [`principal`] gives it.
-    pub(crate) principal: Option<u32>,
+    /// Who established the client ID.
+    pub(crate) principal: PrincipalId,
 }
 
 /// To Linux clients, TCP and RDMA are two server owners in one scope (RFC 8881 §2.10.5), each with
@@ -87,11 +88,24 @@ impl ClientName {
     }
 }
 
-/// The user that a call claims to be from, before any squashing.
-pub(crate) fn principal(credential: &Credential) -> Option<u32> {
-    match credential {
-        Credential::Sys(claim) => Some(claim.uid),
-        _ => None,
+/// What makes two principals the same, before any squashing. Groups and the Kerberos service do not
+/// count.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(crate) enum PrincipalId {
+    Anonymous,
+    Uid(u32),
+    Kerberos(Arc<[u8]>),
+    Key(PublicKey),
+}
+
+impl PrincipalId {
+    pub(crate) fn of(principal: &Principal) -> Self {
+        match principal {
+            Principal::Anonymous => Self::Anonymous,
+            Principal::Sys(claim) => Self::Uid(claim.uid),
+            Principal::Kerberos(user, _) => Self::Kerberos(user.name.clone()),
+            Principal::Key(key) => Self::Key(*key),
+        }
     }
 }
 

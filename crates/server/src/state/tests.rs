@@ -27,7 +27,7 @@ impl Fixture {
         let name = ClientName {
             server: ServerOwner::Main,
             owner: id.to_be_bytes().into(),
-            principal: None,
+            principal: super::PrincipalId::Anonymous,
         };
         let client = Arc::new(Client::new(id, name, host.into(), Arc::new(Unreachable)));
         self.state.start_lease(&client);

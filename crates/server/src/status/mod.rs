@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use flitfs_rpc::Transport;
+use flitfs_rpc::{Transport, TransportSecurity};
 use futures_util::future::join_all;
 use siphasher::sip::SipHasher24;
 use tokio::time::timeout;
@@ -20,7 +20,7 @@ use tokio::time::timeout;
 pub use self::report::{ClientStatus, ExportStatus, Held, HeldKind, LeftOut, Status};
 use crate::export::{ExportTable, FileId, ServedExport};
 use crate::service::NfsService;
-use crate::state::{Client, State, StateItem};
+use crate::state::{Client, PrincipalId, State, StateItem};
 use crate::{Server, Stalls};
 
 /// Looks into a running [`Server`], from any tokio runtime that has timers. It does not keep the
@@ -67,17 +67,31 @@ impl Admin {
                 address: client.host.to_canonical(),
                 name: description.name,
                 version: description.version,
-                transports: description.transports,
+                transports: description.connections.iter().map(|it| it.0).collect(),
+                principal: match &client.name.principal {
+                    PrincipalId::Anonymous | PrincipalId::Uid(_) => None,
+                    PrincipalId::Kerberos(name) => Some(name.to_vec()),
+                    PrincipalId::Key(key) => Some(key.to_string().into()),
+                },
+                security: description
+                    .connections
+                    .iter()
+                    .map(|it| it.1.name())
+                    .collect(),
                 is_expired: client.lease.is_expired(),
                 held,
             }
         };
         let mut clients = Vec::from_iter(clients.iter().zip(items).map(describe));
-        let v3_peers = v3_peers.iter().map(|peer| (peer.addr.ip(), peer.transport));
+        let v3_peers = v3_peers
+            .iter()
+            .map(|peer| (peer.addr.ip(), (peer.transport, peer.security)));
         add_v3_connections(&mut clients, v3_peers);
         for client in &mut clients {
             client.transports.sort_by_key(Transport::to_string);
             client.transports.dedup();
+            client.security.sort_unstable();
+            client.security.dedup();
         }
         clients
             .sort_by(|a, b| (a.address, a.version, &a.name).cmp(&(b.address, b.version, &b.name)));
@@ -172,28 +186,36 @@ fn held(
 /// host, and each further host gets an entry of its own.
 fn add_v3_connections(
     clients: &mut Vec<ClientStatus>,
-    peers: impl Iterator<Item = (IpAddr, Transport)>,
+    peers: impl Iterator<Item = (IpAddr, (Transport, TransportSecurity))>,
 ) {
-    let mut hosts: BTreeMap<IpAddr, Vec<Transport>> = BTreeMap::new();
-    for (address, transport) in peers {
-        hosts.entry(address).or_default().push(transport);
+    let mut hosts: BTreeMap<IpAddr, Vec<_>> = BTreeMap::new();
+    for (address, connection) in peers {
+        hosts.entry(address).or_default().push(connection);
     }
     let mut lock_hosts = HashSet::new();
     for client in clients.iter_mut().filter(|client| client.version == V3) {
-        let transports = hosts.get(&client.address).into_iter().flatten();
-        client.transports.extend(transports);
+        for &(transport, security) in hosts.get(&client.address).into_iter().flatten() {
+            client.transports.push(transport);
+            client.security.push(security.name());
+        }
         lock_hosts.insert(client.address);
     }
     hosts.retain(|address, _| !lock_hosts.contains(address));
-    clients.extend(hosts.into_iter().map(|(address, transports)| ClientStatus {
-        id: None,
-        address,
-        name: Vec::new(),
-        version: V3,
-        transports,
-        is_expired: false,
-        held: Vec::new(),
-    }));
+    clients.extend(
+        hosts
+            .into_iter()
+            .map(|(address, connections)| ClientStatus {
+                id: None,
+                address,
+                name: Vec::new(),
+                version: V3,
+                transports: connections.iter().map(|it| it.0).collect(),
+                principal: None,
+                security: connections.iter().map(|it| it.1.name()).collect(),
+                is_expired: false,
+                held: Vec::new(),
+            }),
+    );
 }
 
 const V3: &str = "3";
@@ -212,11 +234,14 @@ mod tests {
             name: Vec::new(),
             version: V3,
             transports: Vec::new(),
+            principal: None,
+            security: Vec::new(),
             is_expired: false,
             held: Vec::new(),
         };
         let mut clients = vec![lock_client; 2];
-        let peers = [shared, other].map(|address| (address, Transport::Tcp));
+        let peers =
+            [shared, other].map(|address| (address, (Transport::Tcp, TransportSecurity::None)));
         add_v3_connections(&mut clients, peers.into_iter());
         let addresses = Vec::from_iter(clients.iter().map(|client| client.address));
         assert_eq!(addresses, [shared, shared, other]);

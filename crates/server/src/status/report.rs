@@ -59,6 +59,11 @@ pub struct ClientStatus {
     pub version: &'static str,
     /// The transport of each of its open connections, without repeats.
     pub transports: Vec<Transport>,
+    /// Who it has proved to be: a Kerberos principal or a key. It may be any bytes. An NFSv4 client
+    /// has the principal that established it, which for Linux is the machine's.
+    pub principal: Option<Vec<u8>>,
+    /// How each of its open connections is protected, without repeats: `none`, `tls`, `mtls` or `key`.
+    pub security: Vec<&'static str>,
     /// Whether its lease has run out, so that it keeps its state only until somebody wants it.
     pub is_expired: bool,
     /// What it holds, by file.

@@ -12,6 +12,7 @@ use crate::wire;
 
 impl V3Handler<'_, '_> {
     pub(super) async fn get_attr(&self, call: GetAttr) -> Reply<Attributes, ()> {
+        let _waiver = self.request.waive_for_mounting(call.object.as_bytes());
         let object = self.resolve(&call.object).await?;
         Ok(convert::attributes(&object.attributes))
     }
@@ -69,6 +70,7 @@ impl V3Handler<'_, '_> {
     }
 
     pub(super) async fn fs_info(&self, call: FsInfo) -> Reply<FsInfoOk, Option<Attributes>> {
+        let _waiver = self.request.waive_for_mounting(call.object.as_bytes());
         let (object, attributes) = self.resolve_with_attributes(&call.object).await?;
         let limits = self
             .request

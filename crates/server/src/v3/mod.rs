@@ -21,7 +21,7 @@ use flitfs_nfs::nfsacl::{GetAcl, SetAcl};
 use flitfs_nfs::v3::{self, Handle, Status, Wcc};
 use flitfs_nfs::{Outcome, Request};
 use flitfs_rpc::server::Call;
-use flitfs_rpc::{Credential, Refusal, Transport};
+use flitfs_rpc::{Principal, Refusal};
 use flitfs_runtime::pin_in_place;
 use flitfs_xdr::{Decode, Encode, Message};
 
@@ -30,6 +30,7 @@ use self::reply::{Failure, FailureCause, Reply};
 use crate::export::{Change, Object, RequestContext};
 use crate::metrics::Event;
 use crate::reply_cache::{CacheLookup, CallKey, ConnectionId, Duplicate, ReplyCache};
+use crate::state::PrincipalId;
 
 /// What NFSv3 remembers between calls.
 pub(crate) struct V3 {
@@ -217,7 +218,7 @@ impl<'c> V3Handler<'_, 'c> {
     /// reply, or if its connection ends first. A client repeats a stalled call every minute, and
     /// those duplicates must not pile up.
     async fn await_original(&self, duplicate: Duplicate) -> bool {
-        if duplicate.is_redundant && self.call.transport == Transport::Tcp {
+        if duplicate.is_redundant && self.call.can_share_reply() {
             return false;
         }
         tokio::select! {
@@ -232,10 +233,11 @@ impl<'c> V3Handler<'_, 'c> {
     }
 
     fn key<P: v3::Procedure>(&self, cache: &ReplyCache, contents: impl Hash) -> CallKey {
-        let user = match self.call.credential {
-            Credential::Sys(claim) => Some((claim.uid, claim.gid)),
-            _ => None,
+        let gid = match self.call.principal {
+            Principal::Sys(claim) => Some(claim.gid),
+            Principal::Anonymous | Principal::Kerberos(..) | Principal::Key(_) => None,
         };
+        let user = (PrincipalId::of(self.call.principal), gid);
         let contents = (P::PROGRAM, P::NUMBER, user, contents);
         cache.key(self.request.client(), self.call.xid, contents)
     }

@@ -52,7 +52,7 @@ impl FailureCause {
             Error::TryLater => Status::JUKEBOX,
             Error::Stale => Status::STALE,
             Error::NotPermitted => Status::PERM,
-            Error::AccessDenied => Status::ACCES,
+            Error::AccessDenied | Error::WrongSecurity => Status::ACCES,
             Error::NotFound => Status::NOENT,
             Error::Exists => Status::EXIST,
             Error::CrossDevice => Status::XDEV,

@@ -9,7 +9,7 @@ use flitfs_xdr::{Decode, Decoder, Encode, Message};
 
 use super::session::{SequenceOutcome, SlotGuard};
 use super::{OpReply, V4};
-use crate::export::{Entry, FileId, RequestContext};
+use crate::export::{Entry, FileId, RequestContext, Waiver};
 use crate::state::{Client, RunningChange, State};
 
 /// One COMPOUND that is being served.
@@ -33,6 +33,8 @@ pub(super) struct Compound<'a> {
     pub(super) change: Option<RunningChange>,
     /// In NFSv4.0, whether the call has run an operation that must not run again.
     pub(super) must_cache_reply: bool,
+    /// Set while the current file is one that only the client's machine credential has reached.
+    pub(super) machine_waiver: Option<Waiver<'a>>,
     /// The part of the call that is not yet decoded.
     pub(super) arguments: Decoder<'a>,
     pub(super) out: &'a mut Message,

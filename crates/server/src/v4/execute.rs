@@ -53,6 +53,7 @@ impl<'a> Compound<'a> {
             caller: None,
             change: None,
             must_cache_reply: false,
+            machine_waiver: None,
             arguments,
             out,
         };
@@ -120,6 +121,7 @@ impl<'a> Compound<'a> {
             self.run_minor0(opcode).await?;
         } else {
             self.check_position(opcode)?;
+            self.check_machine_waiver(opcode)?;
             self.dispatch(opcode).await?;
         }
         self.check_reply_room(0)

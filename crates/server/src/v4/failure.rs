@@ -89,6 +89,7 @@ impl From<Error> for OpFailure {
             Error::TryLater => Status::DELAY,
             Error::Stale => Status::STALE,
             Error::NotPermitted => Status::PERM,
+            Error::WrongSecurity => Status::WRONGSEC,
             Error::AccessDenied => Status::ACCESS,
             Error::NotFound => Status::NOENT,
             Error::Exists => Status::EXIST,

@@ -1,7 +1,10 @@
 //! The operations that set and read the current and the saved filehandle (RFC 8881 §16.2.3.1).
 
 use flitfs_fs::{Attributes, FileType};
-use flitfs_nfs::v4::{Flavor, Handle, Lookup, PutFh, SecInfo, SecInfoNoName, Status};
+use flitfs_nfs::v4::{
+    Bitmap, Flavor, Handle, Lookup, Opcode, PutFh, SecInfo, SecInfoNoName, Status,
+};
+use flitfs_rpc as rpc;
 
 use super::{Compound, OpReply, convert};
 use crate::export::{Entry, FileId, Object};
@@ -13,13 +16,53 @@ impl Compound<'_> {
     }
 
     pub(super) fn put_fh(&mut self, PutFh(handle): PutFh) -> OpReply {
+        let waiver = self.request.waive_security();
         self.current = Some(self.request.verify(handle.as_bytes())?.into());
-        Ok(())
+        drop(waiver);
+        self.check_new_filehandle()
     }
 
     pub(super) async fn put_root_fh(&mut self, (): ()) -> OpReply {
+        let waiver = self.request.waive_security();
         self.current = Some(self.request.root().await?.entry().into());
+        drop(waiver);
+        self.check_new_filehandle()
+    }
+
+    /// Checks that the current file's export accepts the caller's flavor, unless the next operation
+    /// is one that sees to that itself (RFC 8881 §2.6.3.1.1).
+    fn check_new_filehandle(&mut self) -> OpReply {
+        let mut rest = self.arguments.clone();
+        let mut next = rest.decode().unwrap_or(Opcode::ILLEGAL);
+        if self.is_last() || CHECKS_SECURITY.contains(&next) {
+            return Ok(());
+        }
+        // Linux asks for the attributes before it closes a file.
+        if next == Opcode::GETATTR && rest.decode::<Bitmap>().is_ok() {
+            next = rest.decode().unwrap_or(Opcode::ILLEGAL);
+        }
+        if self.allows_machine(next) {
+            self.machine_waiver = Some(self.request.waive_security());
+        }
+        Ok(self.request.check_security(&self.current()?.id)?)
+    }
+
+    /// Ends the waiver for the machine credential before an operation that it is not meant for.
+    pub(super) fn check_machine_waiver(&mut self, opcode: Opcode) -> OpReply {
+        if self.machine_waiver.is_some()
+            && opcode != Opcode::GETATTR
+            && !self.allows_machine(opcode)
+        {
+            self.machine_waiver = None;
+            self.request.check_security(&self.current()?.id)?;
+        }
         Ok(())
+    }
+
+    fn allows_machine(&self, opcode: Opcode) -> bool {
+        let principal = self.call.principal;
+        self.slot()
+            .is_ok_and(|slot| slot.session.protection.allows_machine(principal, opcode))
     }
 
     pub(super) fn get_fh(&mut self, (): ()) -> OpReply<Handle> {
@@ -41,7 +84,7 @@ impl Compound<'_> {
             return Err(Status::RESTOREFH.into());
         }
         self.current = Some(*self.saved()?);
-        Ok(())
+        self.check_new_filehandle()
     }
 
     pub(super) async fn lookup(&mut self, Lookup(name): Lookup<'_>) -> OpReply {
@@ -62,8 +105,10 @@ impl Compound<'_> {
     pub(super) async fn sec_info(
         &mut self,
         SecInfo(name): SecInfo<'_>,
-    ) -> OpReply<&'static [Flavor<'static>]> {
+    ) -> OpReply<Vec<Flavor<'static>>> {
         let dir = self.resolve_current().await?;
+        self.request.check_security(&dir.id)?;
+        let _waiver = self.request.waive_security();
         let found = self.request.lookup(&dir, convert::name(name)?).await?;
         // Only since NFSv4.1 does this use the current filehandle up.
         if self.minor_version > 0 {
@@ -75,7 +120,8 @@ impl Compound<'_> {
     pub(super) async fn sec_info_no_name(
         &mut self,
         style: SecInfoNoName,
-    ) -> OpReply<&'static [Flavor<'static>]> {
+    ) -> OpReply<Vec<Flavor<'static>>> {
+        let _waiver = self.request.waive_security();
         let object = self.resolve_current().await?;
         let mut id = object.id;
         if style == SecInfoNoName::Parent {
@@ -85,13 +131,22 @@ impl Compound<'_> {
         Ok(self.flavors(&id))
     }
 
-    /// The security flavors for a file, best first. A call under AUTH_NONE counts as `nobody`'s.
-    fn flavors(&self, id: &FileId) -> &'static [Flavor<'static>] {
-        if self.request.needs_credentials(id) {
-            &[Flavor::Sys]
-        } else {
-            &[Flavor::Sys, Flavor::None]
-        }
+    /// The security flavors for a file, best first.
+    fn flavors(&self, id: &FileId) -> Vec<Flavor<'static>> {
+        let on_the_wire = |flavor| match flavor {
+            rpc::Flavor::None => Flavor::None,
+            rpc::Flavor::Sys => Flavor::Sys,
+            rpc::Flavor::Kerberos(service) => Flavor::Gss {
+                oid: KERBEROS_OID,
+                qop: 0,
+                service: service as u32,
+            },
+        };
+        self.request
+            .flavors(id)
+            .into_iter()
+            .map(on_the_wire)
+            .collect()
     }
 
     async fn parent(&self, dir: &Object) -> OpReply<Entry> {
@@ -111,3 +166,15 @@ pub(super) fn ensure_no_symlink(file: &Attributes) -> Result<(), Status> {
         _ => Ok(()),
     }
 }
+
+/// The operations after which a client expects to hear of a wrong flavor, and those that need none.
+const CHECKS_SECURITY: [Opcode; 6] = [
+    Opcode::LOOKUP,
+    Opcode::LOOKUPP,
+    Opcode::OPEN,
+    Opcode::RESTOREFH,
+    Opcode::SECINFO,
+    Opcode::SECINFO_NO_NAME,
+];
+/// 1.2.840.113554.1.2.2, the Kerberos 5 mechanism.
+const KERBEROS_OID: &[u8] = b"\x2a\x86\x48\x86\xf7\x12\x01\x02\x02";

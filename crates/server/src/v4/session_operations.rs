@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use flitfs_nfs::v4::{
     BackchannelCtl, BindConnToSession, CallbackSecurity, CreateSession, CreateSessionOk,
-    DestroyClientId, DestroySession, Direction, ExchangeId, ExchangeIdOk, GrantedProtection,
-    Protection, ReclaimComplete, Sequence, SequenceOk, SessionId, Status,
+    DestroyClientId, DestroySession, Direction, ExchangeId, ExchangeIdOk, ReclaimComplete,
+    Sequence, SequenceOk, SessionId, Status,
 };
+use flitfs_rpc::{Principal, Transport};
 use parking_lot::RwLock;
 
 use super::convert::owner_name;
-use super::session::ClientTable;
+use super::session::{ClientTable, StateProtection};
 use super::{Compound, OpFailure, OpReply};
-use crate::state::{Client, ClientName, ServerOwner, principal};
+use crate::state::{Client, ClientName, PrincipalId, ServerOwner};
 
 impl<'a> Compound<'a> {
     pub(super) fn sequence(&mut self, call: Sequence) -> OpReply<SequenceOk> {
@@ -25,12 +26,13 @@ impl<'a> Compound<'a> {
 
     /// RFC 8881 §18.35.
     pub(super) fn exchange_id(&mut self, call: ExchangeId) -> OpReply<ExchangeIdOk<'a>> {
+        self.ensure_not_joined()?;
         let state = self.state();
         let server = ServerOwner::shown_to(call.owner, self.call.transport);
         let name = ClientName {
             server,
             owner: owner_name(call.owner)?.into(),
-            principal: principal(self.call.credential),
+            principal: PrincipalId::of(self.call.principal),
         };
         let mut known_flags = EXCHANGE_FLAGS;
         if self.minor_version >= 2 {
@@ -39,18 +41,16 @@ impl<'a> Compound<'a> {
         if call.flags & !known_flags != 0 {
             return Err(Status::INVAL.into());
         }
-        match call.protection {
-            Protection::None => {}
-            // SP4_MACH_CRED needs RPCSEC_GSS with integrity.
-            Protection::MachineCredential(_) => return Err(Status::INVAL.into()),
-            Protection::Ssv { .. } => return Err(Status::ENCR_ALG_UNSUPP.into()),
-        }
+        let protection = StateProtection::new(&call.protection, self.call.principal)?;
+        self.clients()
+            .read()
+            .check_owner(&name, self.call.principal)?;
         let holds_state = |id| state.stateids().holds_any(id);
         let host = self.request.client();
         let now = state.now();
         let exchanged = if call.flags & ExchangeId::UPD_CONFIRMED_REC_A == 0 {
             let mut clients = self.clients().write();
-            clients.exchange(name, call.verifier, host, holds_state, now)?
+            clients.exchange(name, protection, call.verifier, host, holds_state, now)?
         } else {
             self.clients().read().update(&name, call.verifier)?
         };
@@ -65,7 +65,7 @@ impl<'a> Compound<'a> {
             client: exchanged.id,
             sequence: exchanged.sequence,
             flags,
-            protection: GrantedProtection::None,
+            protection: exchanged.protection,
             owner_minor: 0,
             owner_major: match server {
                 ServerOwner::Rdma => &self.v4.sessions.rdma_owner,
@@ -78,11 +78,12 @@ impl<'a> Compound<'a> {
 
     /// §18.36.
     pub(super) fn create_session(&mut self, call: CreateSession) -> OpReply<CreateSessionOk> {
+        self.ensure_not_joined()?;
         if call.flags & !SESSION_FLAGS != 0 {
             return Err(Status::INVAL.into());
         }
         let state = self.state();
-        let principal = principal(self.call.credential);
+        let principal = self.call.principal;
         let host = self.request.client();
         let mut client = None;
         let (results, replaced) = loop {
@@ -132,6 +133,7 @@ impl<'a> Compound<'a> {
         call: BindConnToSession,
     ) -> OpReply<BindConnToSession> {
         let session = self.clients().read().session(&call.session)?;
+        session.protection.check_owner(self.call.principal)?;
         session.client.lease.renew();
         session.bind(
             self.call.backchannel,
@@ -150,7 +152,7 @@ impl<'a> Compound<'a> {
 
     /// §18.33.
     pub(super) fn backchannel_ctl(&mut self, call: BackchannelCtl) -> OpReply {
-        // There are no RPCSEC_GSS contexts for a handle to name.
+        // The server makes no callbacks with RPCSEC_GSS.
         let is_gss = |flavor: &CallbackSecurity| matches!(flavor, CallbackSecurity::Gss { .. });
         if call.security.iter().any(is_gss) {
             return Err(Status::NOENT.into());
@@ -165,6 +167,7 @@ impl<'a> Compound<'a> {
             return Err(Status::NOT_ONLY_OP.into());
         }
         let session = self.clients().read().session(&id)?;
+        session.protection.check_owner(self.call.principal)?;
         if !session.is_bound_to(self.call.backchannel) {
             return Err(Status::CONN_NOT_BOUND_TO_SESSION.into());
         }
@@ -179,7 +182,10 @@ impl<'a> Compound<'a> {
     ) -> OpReply {
         let state = self.state();
         let holds_state = |id| state.stateids().holds_any(id);
-        let destroyed = self.clients().write().destroy(id, holds_state)?;
+        let destroyed = self
+            .clients()
+            .write()
+            .destroy(id, self.call.principal, holds_state)?;
         if let Some(client) = destroyed {
             state.end_client(&client);
             state.recovery.wait_until_removed(&client).await;
@@ -194,6 +200,14 @@ impl<'a> Compound<'a> {
             return Ok(());
         }
         Ok(self.state().recovery.complete(self.client()?).await?)
+    }
+
+    /// Fails on an RDMA connection that has [joined](super::join) a session, and may make no other.
+    fn ensure_not_joined(&self) -> Result<(), Status> {
+        match (self.call.principal, self.call.transport) {
+            (Principal::Key(_), Transport::Rdma(_)) => Err(Status::PERM),
+            _ => Ok(()),
+        }
     }
 
     fn clients(&self) -> &'a RwLock<ClientTable> {

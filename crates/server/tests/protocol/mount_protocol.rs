@@ -1,5 +1,6 @@
 //! The MOUNT protocol, and calls to programs that are not served.
 
+use flitfs_rpc::Flavor;
 use std::net::UdpSocket;
 use std::sync::Arc;
 
@@ -42,13 +43,16 @@ fn any_directory_that_the_caller_can_reach_can_be_mounted() {
 }
 
 #[test]
-fn auth_sys_is_offered() {
+fn auth_sys_is_offered_first() {
     let (_server, root) = start(builder());
     let mounted = root
         .request(mount::Mount { path: b"/" })
         .into_result()
         .unwrap();
-    assert_eq!(mounted.flavors, [mount::AUTH_SYS]);
+    assert_eq!(
+        mounted.flavors,
+        [Flavor::Sys, Flavor::None].map(Flavor::number)
+    );
 }
 
 #[test]

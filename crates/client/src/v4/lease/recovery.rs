@@ -171,13 +171,13 @@ impl Lease {
             sequence: registration.sequence,
             flags: v4::CreateSession::CONN_BACK_CHAN,
             fore: Session::channel(self.connection.count),
-            back: crate::v4::backchannel::channel(self.connection.rpc.callback_bytes_max()),
+            back: crate::v4::backchannel::channel(self.connection.first().callback_bytes_max()),
             callbacks: v4::BackchannelCtl {
                 program: callback::PROGRAM,
                 security: vec![v4::CallbackSecurity::None],
             },
         };
-        let connection_number = *self.connection.rpc.connections().borrow();
+        let connection_number = *self.connection.first().connections().borrow();
         let answer = self.call_sessionless(&self.connection, &request).await?;
         if answer.status == Some(Status::STALE_CLIENTID) {
             return Ok(None);

@@ -95,7 +95,7 @@ impl Deref for RenewedLease {
 
 /// The task's loop, which returns when the connection is closed for good.
 async fn maintain(lease: &Arc<Lease>) {
-    let mut connections = lease.connection.rpc.connections();
+    let mut connections = lease.connection.first().connections();
     let mut last_check = Instant::now();
     let mut next_flags = Instant::now();
     loop {
@@ -139,7 +139,7 @@ async fn renew(lease: &Arc<Lease>) -> Result<(), Cause> {
 /// Binds the backchannel to the connection, if the connection is new or the server demands it.
 async fn bind(lease: &Arc<Lease>, is_demanded: bool) -> Result<(), Cause> {
     let session = lease.session().await?;
-    let connection_number = *lease.connection.rpc.connections().borrow();
+    let connection_number = *lease.connection.first().connections().borrow();
     let is_new = session.bound_to.swap(connection_number, Ordering::Relaxed) != connection_number;
     if !session.has_backchannel || !(is_new || is_demanded) {
         return Ok(());
@@ -215,7 +215,7 @@ async fn outage_of_hard_client(connection: &Connection) -> Cause {
     }
     loop {
         sleep(RECONNECT_WAIT).await;
-        if connection.rpc.is_server_away() {
+        if connection.rpc.is_server_away() || connection.first().is_server_away() {
             return Cause::Rpc(flitfs_rpc::Error::Disconnected);
         }
     }

@@ -24,12 +24,7 @@ pub(super) fn home() -> Option<PathBuf> {
     if geteuid().is_root() {
         return Some("/var/lib/flitfs".into());
     }
-    // The XDG Base Directory Specification has relative paths ignored.
-    let is_absolute = |path: &PathBuf| path.is_absolute();
-    let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
-    let default = || Some(std::env::home_dir()?.join(".local/state"));
-    let base = xdg.filter(is_absolute).or_else(default).filter(is_absolute);
-    Some(base?.join("flitfs"))
+    flitfs_runtime::state_dir()
 }
 
 pub(super) fn choose(

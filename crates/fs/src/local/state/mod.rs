@@ -7,10 +7,11 @@ mod origin;
 mod running;
 mod shared;
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io;
+use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
@@ -127,7 +128,8 @@ impl StateDir {
         undo.map(File::try_clone).transpose()
     }
 
-    /// Pins what clients must never reach: this state, its key, and those of other exports.
+    /// Pins what clients must never reach: this state, its key, those of other exports, and the
+    /// directory with the serving user's own key.
     pub(super) fn secrets(&self) -> io::Result<Vec<OwnedFd>> {
         let mut secrets = Vec::new();
         if let Some(directory) = &self.directory {
@@ -135,7 +137,32 @@ impl StateDir {
             secrets.push(directory.pin(files::KEY)?);
         }
         secrets.extend(self.homes.iter().filter_map(|home| pin(&home.join("."))));
+        if let Some(keys) = self.key_directory()? {
+            secrets.extend([".", "key"].iter().filter_map(|name| pin(&keys.join(name))));
+        }
         Ok(secrets)
+    }
+
+    /// The directory with the serving user's key. If it would lie in the export, it is made now.
+    /// Otherwise a key that is made later could be read, or a client could plant one.
+    fn key_directory(&self) -> io::Result<Option<PathBuf>> {
+        let Some(path) = flitfs_runtime::config_dir() else {
+            return Ok(None);
+        };
+        let existing = path.ancestors().find_map(|it| it.canonicalize().ok());
+        let is_in_export = |existing: PathBuf| {
+            existing
+                .ancestors()
+                .any(|it| is_same_directory(it, &self.export))
+        };
+        if !path.exists() && existing.is_some_and(is_in_export) {
+            match DirBuilder::new().recursive(true).mode(0o700).create(&path) {
+                // The user can make no key there either.
+                Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {}
+                made => made.map_err(|error| io::Error::other(format!("{path:?}: {error}")))?,
+            }
+        }
+        Ok(Some(path).filter(|path| path.exists()))
     }
 
     /// Pins the directories and symlinks on the paths by which the next start will find the
@@ -143,6 +170,7 @@ impl StateDir {
     pub(super) fn paths_to_secrets(&self) -> Vec<OwnedFd> {
         let mut paths = self.homes.clone();
         paths.extend(self.path().map(Path::to_owned));
+        paths.extend(flitfs_runtime::config_dir().filter(|keys| keys.exists()));
         let mut pinned = Vec::new();
         let mut links_left = SYMLINKS_MAX;
         while let Some(path) = paths.pop() {

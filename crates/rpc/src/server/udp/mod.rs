@@ -27,7 +27,7 @@ pub(super) use self::socket::Socket;
 use super::backchannel::Backchannel;
 use super::dispatch::Dispatcher;
 use super::service::{Peer, Service};
-use crate::{Refusal, ReplyHeader, Transport};
+use crate::{Refusal, ReplyHeader, Transport, TransportSecurity};
 
 pub(super) async fn serve(service: Arc<impl Service>, socket: Socket) {
     let port = Port {
@@ -83,17 +83,19 @@ impl<S: Service> Port<S> {
                 peer: addr,
                 answered: addr,
             },
+            security: TransportSecurity::None,
         };
         let dispatcher = Dispatcher {
             service: &*self.service,
             session: self.admission(id, self.service.admit(&peer)).await??,
-            transport: peer.transport,
+            peer,
             pool: self.pool.clone(),
             backchannel: self.backchannel.clone(),
         };
-        let account = dispatcher.demand(&call).account;
+        let mut incoming = dispatcher.authenticate(call.clone()).ok()?;
+        let account = dispatcher.demand(&incoming).account;
         let account = account.filter(|&account| self.service.has_account(account));
-        let running = dispatcher.run(&call, false, false);
+        let running = dispatcher.run(&mut incoming, false, false);
         let reply = self.in_stage(id, Stage::Account(account), running).await?;
         let mut reply = reply.ok().filter(|reply| !reply.is_empty())?;
         if reply.len() > REPLY_BYTES_MAX {

@@ -62,7 +62,13 @@ impl TestDir {
         let mut words = Vec::new();
         for ExportedDirectory { paths, rules, .. } in &exports.directories {
             words.push(paths[0].display().to_string());
-            let mode = |rule: &Rule| if rule.options.writable { "rw" } else { "ro" };
+            let mode = |rule: &Rule| {
+                if rule.options.common.writable {
+                    "rw"
+                } else {
+                    "ro"
+                }
+            };
             words.extend(
                 rules
                     .iter()
@@ -136,11 +142,9 @@ fn line_endings_tabs_and_a_byte_order_mark_make_no_difference() {
 fn what_cannot_be_honoured_is_an_error_at_its_line() {
     let test_dir = TestDir::new();
     for (entry, expected) in [
-        ("*(sec=krb5p)", "leaves out sys"),
-        ("*(sec=none)", "leaves out sys"),
         ("*(sec=sys:des)", "not a security flavor"),
         ("gss/krb5(rw)", "Kerberos"),
-        ("*(xprtsec=tls:mtls)", "TLS is not served"),
+        ("*(xprtsec=tls:ssl)", "none of none, tls and mtls"),
         ("*(squash_uids=0-15)", "cannot be honoured"),
         ("*(refer=/a@b)", "cannot be honoured"),
         ("*(readonly)", "\"readonly\" is not an export option"),
@@ -180,7 +184,7 @@ fn only_what_cannot_be_served_is_left_out_and_its_hosts_get_nothing_wider() {
     for (text, expected) in [
         ("~/lost *\n~/a *", "~/a *(ro) !~/lost:123"),
         ("~/a node1(bogus) node2 *(rw)", "~/a node2(ro) *(rw) !~/a:1"),
-        ("~/a node1(sec=krb5) *(rw)", "~/a *(rw) !~/a:1"),
+        ("~/a node1(sec=des) *(rw)", "~/a *(rw) !~/a:1"),
         ("~/a node1(ro, sync) *(rw)", "~/a *(rw) !~/a:1"),
         ("~/a node1(mp) *(rw)", "~/a *(rw) !~/a:1"),
         ("~/a *(bogus) node2", "~/a node2(ro) !~/a:13"),
@@ -252,7 +256,7 @@ fn no_typo_that_breaks_an_entry_lets_its_hosts_write() {
                     .filter(|dir| dir.paths[0] == inner);
                 let rule =
                     own.find_map(|dir| Some(&dir.rules[host.match_rules(&dir.rules).ok()??]));
-                let only_reads = rule.is_some_and(|rule| !rule.options.writable);
+                let only_reads = rule.is_some_and(|rule| !rule.options.common.writable);
                 assert!(is_out || only_reads, "node{number} can write with\n{text}");
             }
         }
@@ -357,26 +361,6 @@ fn surprising_entries_work_as_in_nfsd_with_a_warning() {
             "has no effect",
             "*(ro,sync,secure,root_squash)",
         ),
-        (
-            "~/a *(sec=sys,ro,sec=krb5,rw)",
-            "krb5 is not",
-            "*(ro,sync,secure,root_squash)",
-        ),
-        (
-            "~/a *(sec=sys,sec=krb5,insecure)",
-            "krb5 is not",
-            "*(ro,sync,secure,root_squash)",
-        ),
-        (
-            "~/a *(sec=sys,insecure,sec=krb5,secure)",
-            "krb5 is not",
-            "*(ro,sync,insecure,root_squash)",
-        ),
-        (
-            "~/a *(sec=krb5:sys,rw)",
-            "krb5 is not",
-            "*(rw,sync,secure,root_squash)",
-        ),
     ] {
         let read = test_dir.read(text).unwrap();
         let first = read.lines().next().unwrap();
@@ -385,6 +369,42 @@ fn surprising_entries_work_as_in_nfsd_with_a_warning() {
             "{read}"
         );
         assert!(read.trim_end().ends_with(last), "{read}");
+    }
+}
+
+/// Each expectation is what nfsd of Linux 6.12 makes of the options.
+#[test]
+fn options_hold_for_the_flavors_before_them_and_carry_on_to_later_ones() {
+    let test_dir = TestDir::new();
+    let read = |entry: &str| test_dir.read(&format!("~/a {entry}")).unwrap();
+    for (entry, expected) in [
+        (
+            "*(sec=krb5p,rw,sec=sys)",
+            "*(rw,sync,secure,root_squash,sec=krb5p:sys)",
+        ),
+        (
+            "*(sec=krb5p,sec=sys,rw)",
+            "*(rw,sync,secure,root_squash,sec=krb5p,ro,sec=sys,rw)",
+        ),
+        (
+            "*(sec=krb5:sys,rw,sec=sys,ro)",
+            "*(ro,sync,secure,root_squash,sec=krb5,rw,sec=sys,ro)",
+        ),
+        (
+            "-sec=krb5,rw *(sec=sys,ro)",
+            "*(ro,sync,secure,root_squash,sec=krb5,rw,sec=sys,ro)",
+        ),
+        (
+            "*(sec=unix:krb5:sys)",
+            "*(ro,sync,secure,root_squash,sec=sys:krb5)",
+        ),
+        (
+            "*(xprtsec=tls,xprtsec=mtls)",
+            "*(ro,sync,secure,root_squash,xprtsec=tls:mtls)",
+        ),
+    ] {
+        assert_eq!(read(entry), format!("\"~/a\" {expected}\n"));
+        assert_eq!(read(expected), read(entry));
     }
 }
 

@@ -47,7 +47,7 @@ fn at_a_reload_an_entry_that_does_not_parse_keeps_its_rules() {
             "~/a node1(ro) node2(ro) !~/a:3",
         ),
         // This parses, and asks for more than the old rules did.
-        ("~/a node1(rw,sec=krb5p)", "!~/a:1"),
+        ("~/a node1(rw,squash_uids=1)", "!~/a:1"),
         ("\0", "~/a node1(rw) node2(rw) ~/b c node3(rw)"),
     ] {
         assert_eq!(test_dir.served(&[first, next]), expected, "{next}");

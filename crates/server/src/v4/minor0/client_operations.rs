@@ -5,7 +5,7 @@ use std::sync::Arc;
 use flitfs_nfs::v4::{ReleaseLockOwner, Renew, SetClientId, SetClientIdConfirm};
 
 use crate::state::limits::SharedBy;
-use crate::state::{Client, ClientName, Limit, OwnerKind, ServerOwner, principal};
+use crate::state::{Client, ClientName, Limit, OwnerKind, PrincipalId, ServerOwner};
 use crate::v4::convert::owner_name;
 use crate::v4::{Compound, OpFailure, OpReply};
 
@@ -23,7 +23,7 @@ impl Compound<'_> {
         let name = ClientName {
             server: ServerOwner::shown_to(call.owner, self.call.transport),
             owner: owner_name(call.owner)?.into(),
-            principal: principal(self.call.credential),
+            principal: PrincipalId::of(self.call.principal),
         };
         let holds_state = |id| state.stateids().holds_any(id);
         let host = self.request.client();
@@ -38,11 +38,11 @@ impl Compound<'_> {
     ) -> OpReply {
         let state = self.state();
         let clients = &self.v4.minor0.clients;
-        let principal = principal(self.call.credential);
+        let principal = PrincipalId::of(self.call.principal);
         let holds_state = |id| state.stateids().holds_any(id);
         let replaced = loop {
             let now = state.now();
-            let confirmed = clients.write().confirm(call, principal, holds_state, now);
+            let confirmed = clients.write().confirm(call, &principal, holds_state, now);
             match confirmed {
                 Err(OpFailure::Full(limit)) if self.make_room(limit) => {}
                 confirmed => break confirmed?,

@@ -18,7 +18,8 @@ use parking_lot::{Mutex, RwLock};
 use siphasher::sip::SipHasher24;
 
 use crate::state::{
-    Client, ClientDescription, ClientName, ClientNameKey, ClientProtocol, limits, may_be_stateid_of,
+    Client, ClientDescription, ClientName, ClientNameKey, ClientProtocol, PrincipalId, limits,
+    may_be_stateid_of,
 };
 use crate::v4::compound::RunningCall;
 use crate::v4::{OpFailure, OpReply};
@@ -113,7 +114,7 @@ impl ClientTable {
     pub(super) fn confirm(
         &mut self,
         given: SetClientIdConfirm,
-        principal: Option<u32>,
+        principal: &PrincipalId,
         holds_state: impl FnOnce(ClientId) -> bool,
         now: Instant,
     ) -> OpReply<Option<Arc<Client>>> {
@@ -123,7 +124,7 @@ impl ClientTable {
         let Some(position) = position else {
             // This may be a retransmission.
             return match self.confirmed.get(&given.client) {
-                Some(record) if record.client.name.principal != principal => {
+                Some(record) if record.client.name.principal != *principal => {
                     Err(Status::CLID_INUSE.into())
                 }
                 Some(record) if record.confirm == given.confirm => Ok(None),
@@ -131,7 +132,7 @@ impl ClientTable {
             };
         };
         let record = &self.unconfirmed[position];
-        if record.name.principal != principal || self.is_in_use(&record.name, holds_state) {
+        if record.name.principal != *principal || self.is_in_use(&record.name, holds_state) {
             return Err(Status::CLID_INUSE.into());
         }
         self.check_limits(record)?;
@@ -307,7 +308,9 @@ impl ClientProtocol for NoCallbacks {
         ClientDescription {
             name: client.name.owner.to_vec(),
             version: "4.0",
-            transports: connections.map(|(open, _)| open.transport()).collect(),
+            connections: connections
+                .map(|(open, _)| (open.transport(), open.security()))
+                .collect(),
         }
     }
 

@@ -7,12 +7,12 @@
 use std::time::Instant;
 
 use flitfs_nfs::v4::{CompoundResults, NfsStat, Opcode, Status};
-use flitfs_rpc::{Refusal, Transport};
+use flitfs_rpc::Refusal;
 use flitfs_xdr::{Encode, Message};
 
 use crate::metrics::Event;
 use crate::reply_cache::{CacheLookup, CallKey, ConnectionId, Duplicate, ReplyCache};
-use crate::state::principal;
+use crate::state::PrincipalId;
 use crate::v4::{Compound, demand};
 
 pub(super) struct ReplyCaches {
@@ -78,7 +78,7 @@ impl<'a> Compound<'a> {
         };
         let arguments = self.call.arguments.rest();
         let sample = &arguments[..arguments.len().min(SAMPLE_BYTES)];
-        let contents = (principal(self.call.credential), sample);
+        let contents = (PrincipalId::of(self.call.principal), sample);
         let key = cache.key(self.request.client(), self.call.xid, contents);
         Some((cache, key))
     }
@@ -98,7 +98,7 @@ impl<'a> Compound<'a> {
 
     /// Drops the call if it needs no reply of its own, or if its connection ends first.
     async fn await_original(&self, duplicate: Duplicate) -> Result<(), Refusal> {
-        if duplicate.is_redundant && self.call.transport == Transport::Tcp {
+        if duplicate.is_redundant && self.call.can_share_reply() {
             return Err(Refusal::Dropped);
         }
         tokio::select! {

@@ -75,9 +75,9 @@ impl ClientProtocol for Callbacks {
         ClientDescription {
             name: client.name.owner.to_vec(),
             version: if is_v4_2 { "4.2" } else { "4.1" },
-            transports: sessions
+            connections: sessions
                 .iter()
-                .flat_map(|session| session.transports())
+                .flat_map(|session| session.connections())
                 .collect(),
         }
     }

@@ -5,6 +5,7 @@
 
 mod callback;
 mod clients;
+mod protection;
 mod sequence;
 mod slots;
 
@@ -13,11 +14,12 @@ use std::sync::Arc;
 
 use flitfs_nfs::v4::{BackchannelCtl, CallbackSecurity, Channel, Sequence, SessionId, Status};
 use flitfs_rpc::server::Backchannel;
-use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, SysCredential, Transport};
+use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, SysCredential, Transport, TransportSecurity};
 use parking_lot::{Mutex, RwLock};
 
 use self::callback::Callbacks;
 pub(super) use self::clients::ClientTable;
+pub(super) use self::protection::StateProtection;
 pub(super) use self::sequence::{SequenceOutcome, SlotGuard};
 use self::slots::{CachedReply, RequestFingerprint, SlotLookup, SlotTable};
 use crate::state::{Client, State};
@@ -50,6 +52,7 @@ impl Sessions {
 pub(super) struct Session {
     pub(super) id: SessionId,
     pub(super) client: Arc<Client>,
+    pub(super) protection: StateProtection,
     limits: SessionLimits,
     state: Mutex<SessionState>,
     /// The backchannel's only slot.
@@ -98,10 +101,16 @@ struct CallbackRoute {
 }
 
 impl Session {
-    fn new(id: SessionId, client: Arc<Client>, limits: SessionLimits) -> Self {
+    fn new(
+        id: SessionId,
+        client: Arc<Client>,
+        protection: StateProtection,
+        limits: SessionLimits,
+    ) -> Self {
         Self {
             id,
             client,
+            protection,
             limits,
             state: Mutex::new(SessionState {
                 slots: SlotTable::new(limits.fore.slots),
@@ -119,12 +128,16 @@ impl Session {
     fn begin(
         &self,
         request: &Sequence,
-        fingerprint: RequestFingerprint,
+        fingerprint: &RequestFingerprint,
         backchannel: &Backchannel,
         host: IpAddr,
     ) -> Result<(SlotLookup, bool), Status> {
         let mut state = self.state.lock();
         if state.position(backchannel).is_none() {
+            // Only the machine may add a connection, and says so with BIND_CONN_TO_SESSION.
+            if matches!(self.protection, StateProtection::Machine(..)) {
+                return Err(Status::CONN_NOT_BOUND_TO_SESSION);
+            }
             state.slots.note_new_connection();
         }
         let lookup = state.slots.begin(request, fingerprint)?;
@@ -160,6 +173,9 @@ impl Session {
 
     pub(super) fn bind(&self, backchannel: &Backchannel, host: IpAddr, carries_callbacks: bool) {
         let mut state = self.state.lock();
+        if state.position(backchannel).is_none() {
+            state.slots.note_new_connection();
+        }
         state.expects_callbacks |= carries_callbacks;
         state.bind(backchannel, host).carries_callbacks = carries_callbacks;
     }
@@ -182,12 +198,12 @@ impl Session {
         open.map(|connection| connection.host).collect()
     }
 
-    /// The transport of each open connection.
-    fn transports(&self) -> Vec<Transport> {
+    /// What carries each open connection, and what protects it.
+    fn connections(&self) -> Vec<(Transport, TransportSecurity)> {
         let state = self.state.lock();
         let all = state.connections.iter().map(|it| &it.backchannel);
         all.filter(|it| !it.is_closed())
-            .map(Backchannel::transport)
+            .map(|it| (it.transport(), it.security()))
             .collect()
     }
 
@@ -346,13 +362,13 @@ impl Session {
             cache_this: false,
         };
         let fingerprint = RequestFingerprint {
-            principal: None,
+            principal: crate::state::PrincipalId::Anonymous,
             operations: 1,
         };
         self.state
             .lock()
             .slots
-            .begin(&request, fingerprint)
+            .begin(&request, &fingerprint)
             .unwrap();
     }
 }

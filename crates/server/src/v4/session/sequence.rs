@@ -9,7 +9,7 @@ use flitfs_xdr::Message;
 
 use super::slots::{RequestFingerprint, SlotLookup};
 use super::{SEQUENCE_BYTES, Session, Sessions};
-use crate::state::{self, Client};
+use crate::state::{Client, PrincipalId};
 
 /// What SEQUENCE found out about its COMPOUND.
 pub(in crate::v4) enum SequenceOutcome {
@@ -44,6 +44,7 @@ impl Sessions {
         // call is running.
         let clients = self.clients.read();
         let session = clients.session(&request.session)?;
+        session.protection.check_user(call.principal)?;
         // The lease is renewed before the check, so that a client which passes it cannot then be
         // evicted.
         session.client.lease.renew();
@@ -61,11 +62,11 @@ impl Sessions {
             return Err(Status::REP_TOO_BIG_TO_CACHE);
         }
         let fingerprint = RequestFingerprint {
-            principal: state::principal(call.credential),
+            principal: PrincipalId::of(call.principal),
             operations,
         };
         let (lookup, is_backchannel_down) =
-            session.begin(request, fingerprint, call.backchannel, host)?;
+            session.begin(request, &fingerprint, call.backchannel, host)?;
         drop(clients);
         let results = SequenceOk {
             session: request.session,
@@ -138,7 +139,7 @@ impl SlotGuard {
         let cached = if self.cache_this { results() } else { None };
         let cached = cached.filter(|cached| cached.len() <= self.reply_bytes_max());
         self.session
-            .finish(self.number, self.fingerprint, cached.map(Box::new));
+            .finish(self.number, self.fingerprint.clone(), cached.map(Box::new));
         self.is_finished = true;
     }
 }

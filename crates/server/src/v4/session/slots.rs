@@ -6,6 +6,8 @@
 use flitfs_nfs::v4::{Sequence, Status};
 use flitfs_xdr::Message;
 
+use crate::state::PrincipalId;
+
 /// The results of a whole COMPOUND.
 pub(super) type CachedReply = Box<Message>;
 
@@ -27,9 +29,9 @@ struct Slot {
 }
 
 /// What a retry must have in common with its original (§2.10.6.1.3.1).
-#[derive(Clone, Copy, Eq, PartialEq)]
+#[derive(Clone, Eq, PartialEq)]
 pub(super) struct RequestFingerprint {
-    pub(super) principal: Option<u32>,
+    pub(super) principal: PrincipalId,
     pub(super) operations: u32,
 }
 
@@ -53,7 +55,7 @@ impl SlotTable {
     pub(super) fn begin(
         &mut self,
         request: &Sequence,
-        fingerprint: RequestFingerprint,
+        fingerprint: &RequestFingerprint,
     ) -> Result<SlotLookup, Status> {
         let slot = self
             .slots
@@ -68,7 +70,7 @@ impl SlotTable {
                 self.running += 1;
                 Ok(SlotLookup::New)
             }
-            (0, false, Some((original, reply))) if *original == fingerprint => {
+            (0, false, Some((original, reply))) if original == fingerprint => {
                 Ok(SlotLookup::Retry(reply.clone()))
             }
             (0, false, Some(_)) => Err(Status::SEQ_FALSE_RETRY),
@@ -125,7 +127,7 @@ mod tests {
     use super::*;
 
     const FINGERPRINT: RequestFingerprint = RequestFingerprint {
-        principal: Some(1),
+        principal: PrincipalId::Uid(1),
         operations: 2,
     };
 
@@ -144,21 +146,24 @@ mod tests {
         let mut slots = SlotTable::new(2);
         let reply = Some(Box::new(7u32.to_message()));
         assert_eq!(
-            slots.begin(&request(1, 1), FINGERPRINT),
+            slots.begin(&request(1, 1), &FINGERPRINT),
             Ok(SlotLookup::New)
         );
-        assert_eq!(slots.begin(&request(1, 1), FINGERPRINT), Err(Status::DELAY));
+        assert_eq!(
+            slots.begin(&request(1, 1), &FINGERPRINT),
+            Err(Status::DELAY)
+        );
         slots.finish(1, FINGERPRINT, reply.clone());
-        let retry = slots.begin(&request(1, 1), FINGERPRINT);
+        let retry = slots.begin(&request(1, 1), &FINGERPRINT);
         assert_eq!(retry, Ok(SlotLookup::Retry(reply)));
     }
 
     #[test]
     fn a_request_that_predates_a_new_connection_is_old_until_it_finishes() {
         let mut slots = SlotTable::new(2);
-        slots.begin(&request(0, 1), FINGERPRINT).unwrap();
+        slots.begin(&request(0, 1), &FINGERPRINT).unwrap();
         slots.note_new_connection();
-        slots.begin(&request(1, 1), FINGERPRINT).unwrap();
+        slots.begin(&request(1, 1), &FINGERPRINT).unwrap();
         assert!(slots.has_old_request());
         slots.finish(0, FINGERPRINT, None);
         assert!(!slots.has_old_request());
@@ -167,11 +172,11 @@ mod tests {
     #[test]
     fn an_abandoned_request_runs_again() {
         let mut slots = SlotTable::new(1);
-        slots.begin(&request(0, 1), FINGERPRINT).unwrap();
+        slots.begin(&request(0, 1), &FINGERPRINT).unwrap();
         slots.abandon(0);
         assert_eq!(slots.running(), 0);
         assert_eq!(
-            slots.begin(&request(0, 1), FINGERPRINT),
+            slots.begin(&request(0, 1), &FINGERPRINT),
             Ok(SlotLookup::New)
         );
     }
@@ -180,16 +185,16 @@ mod tests {
     fn only_the_next_sequence_id_is_new_and_it_wraps() {
         let mut slots = SlotTable::new(1);
         assert_eq!(
-            slots.begin(&request(1, 1), FINGERPRINT),
+            slots.begin(&request(1, 1), &FINGERPRINT),
             Err(Status::BADSLOT)
         );
         for sequence in [0, 2, u32::MAX] {
-            let lookup = slots.begin(&request(0, sequence), FINGERPRINT);
+            let lookup = slots.begin(&request(0, sequence), &FINGERPRINT);
             assert_eq!(lookup, Err(Status::SEQ_MISORDERED));
         }
         slots.slots[0].sequence = u32::MAX;
         assert_eq!(
-            slots.begin(&request(0, 0), FINGERPRINT),
+            slots.begin(&request(0, 0), &FINGERPRINT),
             Ok(SlotLookup::New)
         );
     }
@@ -197,13 +202,13 @@ mod tests {
     #[test]
     fn another_user_does_not_get_the_cached_reply() {
         let mut slots = SlotTable::new(1);
-        slots.begin(&request(0, 1), FINGERPRINT).unwrap();
+        slots.begin(&request(0, 1), &FINGERPRINT).unwrap();
         slots.finish(0, FINGERPRINT, Some(Box::new(7u32.to_message())));
         let other = RequestFingerprint {
-            principal: Some(2),
+            principal: PrincipalId::Uid(2),
             ..FINGERPRINT
         };
-        let retry = slots.begin(&request(0, 1), other);
+        let retry = slots.begin(&request(0, 1), &other);
         assert_eq!(retry, Err(Status::SEQ_FALSE_RETRY));
     }
 }

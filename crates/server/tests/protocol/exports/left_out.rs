@@ -7,7 +7,7 @@ use super::*;
 #[test]
 fn a_host_that_is_left_out_does_not_get_a_wider_clients_options() {
     let tree = ExportTree::new();
-    let (server, client) = tree.serve("~/a US(sec=krb5) 127.0.0.0/8(insecure,rw)\n~/deep/c US()");
+    let (server, client) = tree.serve("~/a US(sec=des) 127.0.0.0/8(insecure,rw)\n~/deep/c US()");
     assert_eq!(tree.mount(&client, "a"), Err(Status::ACCES));
     let session = Session::new(Connection::tcp(&server));
     assert_eq!(tree.walk(&session, "a"), Err(v4::Status::NOENT));

@@ -6,6 +6,9 @@
 //!
 //! Format 3 is for NLM clients. In place of those booleans it has whether the client calls over
 //! UDP, and then the client's address and the server's, as text.
+//!
+//! Format 4 is for a client that has proved who it is. It is format 2 without a user ID, followed by
+//! a union: 0 and a Kerberos principal's name, or 1 and the 32 bytes of a key.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -14,7 +17,7 @@ use bytes::Bytes;
 use flitfs_rpc::Transport;
 use flitfs_xdr::{Decode, Decoder, Encode};
 
-use crate::state::{ClientName, NlmRoute, ReclaimLevel, ServerOwner};
+use crate::state::{ClientName, NlmRoute, PrincipalId, ReclaimLevel, ServerOwner};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) struct RecoveryRecord {
@@ -29,21 +32,36 @@ struct StoredRecord<'a> {
     version: u32,
     level: u32,
     lease_seconds: u32,
-    principal: Option<u32>,
+    uid: Option<u32>,
     owner: &'a [u8],
+}
+
+/// What format 4 adds.
+#[derive(Decode, Encode)]
+#[repr(u32)]
+enum ProvedPrincipal<'a> {
+    Kerberos(&'a [u8]) = 0,
+    Key([u8; 32]) = 1,
 }
 
 impl RecoveryRecord {
     pub(super) fn encode(self, name: &ClientName) -> Vec<u8> {
+        let (uid, proved) = match &name.principal {
+            PrincipalId::Anonymous => (None, None),
+            PrincipalId::Uid(uid) => (Some(*uid), None),
+            PrincipalId::Kerberos(name) => (None, Some(ProvedPrincipal::Kerberos(name))),
+            PrincipalId::Key(key) => (None, Some(ProvedPrincipal::Key(*key.as_bytes()))),
+        };
         let stored = StoredRecord {
             version: match name.server {
                 ServerOwner::Unknown => 1,
+                ServerOwner::Main | ServerOwner::Rdma if proved.is_some() => 4,
                 ServerOwner::Main | ServerOwner::Rdma => 2,
                 ServerOwner::Nlm(_) => 3,
             },
             level: self.level as u32,
             lease_seconds: self.lease.as_secs() as u32,
-            principal: name.principal,
+            uid,
             owner: &name.owner,
         };
         let mut message = stored.to_message();
@@ -51,9 +69,12 @@ impl RecoveryRecord {
             message.put(&(route.transport == Transport::Udp));
             message.put(route.client.to_string().as_bytes());
             message.put(route.server.to_string().as_bytes());
-        } else if stored.version == 2 {
+        } else if stored.version != 1 {
             message.put(&(name.server == ServerOwner::Rdma));
             message.put(&self.is_courtesy);
+            if let Some(proved) = proved {
+                message.put(&proved);
+            }
         }
         message.reduced().to_vec()
     }
@@ -71,6 +92,14 @@ impl RecoveryRecord {
         } else {
             (ServerOwner::Main, decoder.decode().ok()?)
         };
+        let principal = if stored.version == 4 {
+            match decoder.decode().ok()? {
+                ProvedPrincipal::Kerberos(name) => PrincipalId::Kerberos(name.into()),
+                ProvedPrincipal::Key(key) => PrincipalId::Key(key.into()),
+            }
+        } else {
+            stored.uid.map_or(PrincipalId::Anonymous, PrincipalId::Uid)
+        };
         let levels = [
             ReclaimLevel::Opens,
             ReclaimLevel::Delegations,
@@ -86,7 +115,7 @@ impl RecoveryRecord {
         let name = ClientName {
             server,
             owner: stored.owner.into(),
-            principal: stored.principal,
+            principal,
         };
         // A record is removed by its bytes, so only one that encodes back to the same bytes is
         // accepted.

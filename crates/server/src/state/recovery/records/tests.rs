@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::*;
+use crate::state::PrincipalId;
 use crate::state::{ServerOwner, Unreachable};
 
 const LEASE: Duration = Duration::from_secs(90);
@@ -50,7 +51,7 @@ fn client_of(server: ServerOwner, owner: &str) -> Client {
     let name = ClientName {
         server,
         owner: owner.as_bytes().into(),
-        principal: Some(0),
+        principal: PrincipalId::Uid(0),
     };
     Client::new(1, name, [192, 0, 2, 1].into(), Arc::new(Unreachable))
 }
@@ -84,6 +85,43 @@ fn a_record_is_encoded_in_format_2() {
     );
     let stored = [b"\0\0\0\x02", &FORMAT_1[4..], b"\0\0\0\x01\0\0\0\0"].concat();
     assert_eq!(disk.load().unwrap(), [stored]);
+}
+
+/// The client "a" with locks and a lease of 90 s, up to its principal.
+const FORMAT_4: &[u8] = b"\0\0\0\x04\0\0\0\x03\0\0\0\x5a\0\0\0\0\0\0\0\x01a\0\0\0\0\0\0\0\0\0\0\0";
+
+#[test]
+fn a_record_of_format_4_lets_only_its_own_principal_reclaim() {
+    let kerberos = |name: &str| PrincipalId::Kerberos(name.as_bytes().into());
+    let key = |byte| PrincipalId::Key([byte; 32].into());
+    let client_as = |principal: &PrincipalId| {
+        let mut client = client("a");
+        client.name.principal = principal.clone();
+        client
+    };
+    for (own, encoded) in [
+        (kerberos("nfs/a@R"), b"\0\0\0\0\0\0\0\x07nfs/a@R\0".to_vec()),
+        (key(7), [&b"\0\0\0\x01"[..], &[7; 32]].concat()),
+    ] {
+        let disk = Disk::default();
+        complete_and_hold(&disk.start(), &client_as(&own), ReclaimLevel::Locks);
+        assert_eq!(disk.load().unwrap(), [[FORMAT_4, &encoded].concat()]);
+
+        let records = disk.start();
+        let may_reclaim = |principal: &PrincipalId| {
+            let reclaim =
+                records.check_reclaim(&client_as(principal), &0.into(), ReclaimLevel::Locks);
+            reclaim.is_ok()
+        };
+        let others = [
+            PrincipalId::Anonymous,
+            PrincipalId::Uid(0),
+            kerberos("nfs/b@R"),
+            key(8),
+        ];
+        assert!(!others.iter().any(may_reclaim));
+        assert!(may_reclaim(&own));
+    }
 }
 
 #[test]

@@ -12,11 +12,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flitfs_nfs::v4::{ClientId, CreateSession, CreateSessionOk, SessionId, Status, Verifier};
+use flitfs_nfs::v4::{
+    ClientId, CreateSession, CreateSessionOk, GrantedProtection, SessionId, Status, Verifier,
+};
+use flitfs_rpc::Principal;
 use siphasher::sip128::SipHasher24;
 
-use super::{Session, SessionLimits};
-use crate::state::{Client, ClientName, ClientNameKey, ClientProtocol, limits};
+use super::{Session, SessionLimits, StateProtection};
+use crate::state::{Client, ClientName, ClientNameKey, ClientProtocol, PrincipalId, limits};
 use crate::v4::OpReply;
 
 pub(in crate::v4) struct ClientTable {
@@ -34,6 +37,7 @@ pub(in crate::v4) struct ClientTable {
 
 struct ClientIdRecord {
     client: Arc<Client>,
+    protection: StateProtection,
     verifier: Verifier,
     /// The results of the client's last CREATE_SESSION. The record is confirmed once there are
     /// some.
@@ -58,6 +62,7 @@ impl ClientIdRecord {
             id: self.client.id,
             sequence: self.next_sequence(),
             is_confirmed: self.created.is_some(),
+            protection: self.protection.granted(),
             displaced,
         }
     }
@@ -68,6 +73,7 @@ pub(in crate::v4) struct ExchangeOutcome {
     pub(in crate::v4) id: ClientId,
     pub(in crate::v4) sequence: u32,
     pub(in crate::v4) is_confirmed: bool,
+    pub(in crate::v4) protection: GrantedProtection,
     /// Another user's client of the same name, which the caller must end.
     pub(in crate::v4) displaced: Option<Arc<Client>>,
 }
@@ -95,6 +101,7 @@ impl ClientTable {
     pub(in crate::v4) fn exchange(
         &mut self,
         name: ClientName,
+        protection: StateProtection,
         verifier: Verifier,
         host: IpAddr,
         holds_state: impl FnOnce(ClientId) -> bool,
@@ -124,6 +131,7 @@ impl ClientTable {
         self.unconfirmed.insert(name.key(), id);
         let record = ClientIdRecord {
             client: Arc::new(Client::new(id, name, host, self.protocol.clone())),
+            protection,
             verifier,
             created: None,
             sessions: Vec::new(),
@@ -164,7 +172,7 @@ impl ClientTable {
     pub(in crate::v4) fn create_session(
         &mut self,
         request: &CreateSession,
-        principal: Option<u32>,
+        principal: &Principal,
         minor_version: u32,
         now: Instant,
     ) -> OpReply<(CreateSessionOk, Option<Arc<Client>>)> {
@@ -174,13 +182,17 @@ impl ClientTable {
         };
         let record = self.records.get(&request.client).filter(is_current);
         let record = record.ok_or(Status::STALE_CLIENTID)?;
+        record.protection.check_owner(principal)?;
+        let protection = record.protection.clone();
         let client = record.client.clone();
         match record.created {
             Some(last) if last.sequence == request.sequence => return Ok((last, None)),
             _ if request.sequence != record.next_sequence() => {
                 return Err(Status::SEQ_MISORDERED.into());
             }
-            None if client.name.principal != principal => return Err(Status::CLID_INUSE.into()),
+            None if client.name.principal != PrincipalId::of(principal) => {
+                return Err(Status::CLID_INUSE.into());
+            }
             _ => {}
         }
         let negotiated =
@@ -193,7 +205,7 @@ impl ClientTable {
             None
         };
         client.lease.renew();
-        let session = Arc::new(Session::new(self.new_id(), client, negotiated));
+        let session = Arc::new(Session::new(self.new_id(), client, protection, negotiated));
         let results = CreateSessionOk {
             session: session.id,
             sequence: request.sequence,
@@ -262,6 +274,18 @@ impl ClientTable {
         self.sessions.get(id).cloned().ok_or(Status::BADSESSION)
     }
 
+    /// Checks that `principal` may speak for the confirmed client of this `name`, if that is its own.
+    pub(in crate::v4) fn check_owner(
+        &self,
+        name: &ClientName,
+        principal: &Principal,
+    ) -> Result<(), Status> {
+        match self.confirmed.get(&name.key()).map(|id| &self.records[id]) {
+            Some(record) if record.client.name == *name => record.protection.check_owner(principal),
+            _ => Ok(()),
+        }
+    }
+
     /// The confirmed client that has exactly this name.
     pub(in crate::v4) fn named(&self, name: &ClientName) -> Option<Arc<Client>> {
         let client = &self.records[self.confirmed.get(&name.key())?].client;
@@ -309,9 +333,11 @@ impl ClientTable {
     pub(in crate::v4) fn destroy(
         &mut self,
         id: ClientId,
+        principal: &Principal,
         holds_state: impl FnOnce(ClientId) -> bool,
     ) -> Result<Option<Arc<Client>>, Status> {
         let record = self.records.get(&id).ok_or(Status::STALE_CLIENTID)?;
+        record.protection.check_owner(principal)?;
         if !record.sessions.is_empty() || holds_state(id) {
             return Err(Status::CLIENTID_BUSY);
         }

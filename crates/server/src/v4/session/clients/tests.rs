@@ -12,11 +12,19 @@ struct Fixture {
     now: Instant,
 }
 
+fn root() -> Principal {
+    Principal::Sys(flitfs_rpc::SysCredential {
+        uid: 0,
+        gid: 0,
+        groups: Default::default(),
+    })
+}
+
 fn name(owner: &str, uid: u32) -> ClientName {
     ClientName {
         server: ServerOwner::Main,
         owner: owner.as_bytes().into(),
-        principal: Some(uid),
+        principal: PrincipalId::Uid(uid),
     }
 }
 
@@ -55,15 +63,20 @@ impl Fixture {
     fn exchange(&mut self, owner: &str, uid: u32, run: u8) -> Result<ClientId, Status> {
         let name = name(owner, uid);
         let host = [192, 0, 2, self.host].into();
-        let exchanged = self
-            .clients
-            .exchange(name, [run; 8], host, |_| false, self.now)?;
+        let exchanged = self.clients.exchange(
+            name,
+            StateProtection::None,
+            [run; 8],
+            host,
+            |_| false,
+            self.now,
+        )?;
         Ok(exchanged.id)
     }
 
     fn create(&mut self, id: ClientId, sequence: u32) -> Result<CreateSessionOk, Status> {
         let request = request(id, sequence);
-        let created = self.clients.create_session(&request, Some(0), 1, self.now);
+        let created = self.clients.create_session(&request, &root(), 1, self.now);
         Ok(created.map_err(|failure| failure.status())?.0)
     }
 
@@ -91,7 +104,7 @@ fn a_restarted_client_replaces_itself_only_once_it_has_a_session() {
     assert!(fixture.clients.session(&old.id).is_ok());
     let created = fixture
         .clients
-        .create_session(&request(new, 1), Some(0), 1, fixture.now);
+        .create_session(&request(new, 1), &root(), 1, fixture.now);
     assert_eq!(created.unwrap().1.unwrap().id, old.client.id);
     assert!(fixture.clients.session(&old.id).is_err());
     assert_eq!(fixture.exchange("a", 0, 2), Ok(new));
@@ -104,9 +117,14 @@ fn another_user_takes_over_a_client_name_only_when_it_is_idle() {
     assert_eq!(fixture.exchange("a", 1, 1), Err(Status::CLID_INUSE));
     fixture.clients.destroy_session(&session, None).unwrap();
     let host = [192, 0, 2, 0].into();
-    let holding = fixture
-        .clients
-        .exchange(name("a", 1), [1; 8], host, |_| true, fixture.now);
+    let holding = fixture.clients.exchange(
+        name("a", 1),
+        StateProtection::None,
+        [1; 8],
+        host,
+        |_| true,
+        fixture.now,
+    );
     assert_eq!(holding.err(), Some(Status::CLID_INUSE));
     let id = fixture.exchange("a", 1, 1).unwrap();
     assert_eq!(

@@ -1,5 +1,7 @@
 //! The settings of a server, and the ways to start one.
 
+mod security;
+
 use std::error::Error;
 use std::io;
 use std::net::IpAddr;
@@ -9,7 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flitfs_fs::{ClientRecords, FileSystem, LocalFs, SharedState};
-use flitfs_rpc::Transport;
+use flitfs_rpc::gss::Keytab;
+use flitfs_rpc::tls::{self, PrivateKey, PublicKey};
+use flitfs_rpc::{Flavor, Transport};
 use ipnet::IpNet;
 use rustix::process;
 
@@ -17,7 +21,7 @@ use crate::admission::AccessControl;
 use crate::export::ExportTable;
 use crate::listen::{ListenConfig, Ports};
 use crate::loader::{DirectoryLoader, ExportsLoader, SetLoader, TableInstaller};
-use crate::policy::{Advice, Clients, ManagedGroups, Options, Squash, User};
+use crate::policy::{Advice, Clients, ManagedGroups, Options, Squash, User, XprtSec};
 use crate::random::random;
 use crate::server::{Loader, Server};
 use crate::service::NfsService;
@@ -47,6 +51,13 @@ pub struct Builder {
     client_records: Option<Arc<ClientRecords>>,
     advice: Option<&'static Advice>,
     rpcbind_port: u16,
+    own_key: Option<PrivateKey>,
+    allowed_keys: Vec<(PublicKey, User)>,
+    clear_rdma: bool,
+    tls: Option<tls::Server>,
+    keytab: Option<Keytab>,
+    flavors: Option<Vec<Flavor>>,
+    xprtsec: Option<Vec<XprtSec>>,
 }
 
 impl Server {
@@ -69,6 +80,13 @@ impl Server {
             client_records: None,
             advice: None,
             rpcbind_port: flitfs_nfs::rpcbind::PORT,
+            own_key: None,
+            allowed_keys: Vec::new(),
+            clear_rdma: false,
+            tls: None,
+            keytab: None,
+            flavors: None,
+            xprtsec: None,
         }
     }
 }
@@ -83,7 +101,11 @@ impl Builder {
         let export = self.export(fs, &options).key(key);
         loader.load(vec![export], Advice::BUILDER)?;
         let squash_user = options.squash_rules.squash_user();
-        Server::start(Loader::Set(loader), &self.listen, squash_user)
+        Server::start(
+            Loader::Set(loader),
+            &self.listen_for_directory()?,
+            squash_user,
+        )
     }
 
     /// Starts to serve `exports`, which [`Server::set_exports`] can replace.
@@ -128,7 +150,11 @@ impl Builder {
             path: path.to_owned(),
             source,
         })?;
-        Server::start(Loader::Directory(loader), &self.listen, squash_user)
+        Server::start(
+            Loader::Directory(loader),
+            &self.listen_for_directory()?,
+            squash_user,
+        )
     }
 
     /// Starts to serve the directories of an exports file, each under its full path. See also
@@ -184,12 +210,14 @@ impl Builder {
 
     fn serve(&self, table: ExportTable) -> Result<NfsService, StartError> {
         let state = State::new(self.lease, self.client_records.clone())?;
+        let security = self.security()?;
         Ok(NfsService::new(
-            AccessControl::new(table, self.trusts_rdma),
+            AccessControl::new(table, self.trusts_rdma, security.admits_by_keys()),
             Arc::new(state),
             self.manages_gids.then(ManagedGroups::default),
             self.listen.includes(Transport::Tcp),
             self.rpcbind_port,
+            security,
         )
         .with_metrics(self.has_metrics.then(Arc::default)))
     }
@@ -199,6 +227,9 @@ impl Builder {
         let export = Export::new("/", fs).acts_as_caller(self.acts_as_caller);
         let allow = |export: Export, &network: &IpNet| export.client(network, options.clone());
         let export = self.allowed.iter().fold(export.keep_fsids(true), allow);
+        if self.own_key.is_some() && self.allowed.is_empty() {
+            return export.client(Clients::Anyone, options.clone());
+        }
         let mut export = export.client(Clients::OwnUsers, options.clone());
         // `showmount -e` lists "localhost" only if there is no other client, because an empty list
         // would mean everyone.
@@ -213,7 +244,8 @@ impl Builder {
             .writable(self.writable)
             .secure(self.secure)
             .crossmnt(true)
-            .needs_credentials(false)
+            .flavors(self.effective_flavors())
+            .xprtsec(self.effective_xprtsec())
             .squash(self.squash);
         Ok(match self.squash_to {
             Some(user) => options.squash_to(user),
@@ -232,12 +264,18 @@ impl Builder {
     /// Checks the settings for exports that name their own clients, and returns where to listen.
     fn listen_for_exports(&self) -> Result<ListenConfig, StartError> {
         let is_squash_set = self.squash != Squash::Root || self.squash_to.is_some();
-        if self.writable || self.secure || is_squash_set || !self.allowed.is_empty() {
+        let is_security_set = self.flavors.is_some() || self.xprtsec.is_some();
+        if self.writable
+            || self.secure
+            || is_squash_set
+            || is_security_set
+            || !self.allowed.is_empty()
+        {
             return Err(StartError::TwoPolicies);
         }
         self.listen.check()?;
-        let mut listen = self.listen.clone();
-        listen.allows_addresses = listen.addresses.iter().any(|ip| !ip.is_loopback());
+        let mut listen = self.listen_with_security(&self.security()?, true)?;
+        listen.allows_addresses |= listen.addresses.iter().any(|ip| !ip.is_loopback());
         Ok(listen)
     }
 
@@ -247,8 +285,16 @@ impl Builder {
         let exposed = self.listen.addresses.iter().find(|ip| !ip.is_loopback());
         if let Some(&listen) = exposed
             && self.allowed.is_empty()
+            && self.own_key.is_none()
         {
             return Err(StartError::NobodyAllowed { listen });
+        }
+        self.listen_for_directory()?;
+        if let Some(why) = self
+            .security()?
+            .obstacle(&self.options()?, self.advice.unwrap_or(Advice::BUILDER))
+        {
+            return Err(StartError::Unusable(why));
         }
         let serving = User::current().uid;
         let squash = self.squash_to.map_or(serving, |user| user.uid);
@@ -267,7 +313,8 @@ impl Builder {
 
     /// Adds an address to listen on, in place of `127.0.0.1` and `::1`.
     ///
-    /// `::` accepts IPv4 too. An address other than loopback needs [`Self::allow`].
+    /// `::` accepts IPv4 too. An address other than loopback needs [`Self::allow`] or
+    /// [`Self::require_keys`].
     pub fn listen(mut self, address: IpAddr) -> Self {
         self.listen.addresses.push(address.to_canonical());
         self

@@ -4,26 +4,37 @@
 //! [`Service::call`]. That fetches the connection's cached [`Admission`], builds a
 //! [`RequestContext`] from it, and calls `v3`, `v4`, `nlm` or `mount`.
 
+mod authentication;
+
 use std::fmt::Display;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use flitfs_nfs::v3::Status;
-use flitfs_nfs::{Outcome, Request, mount, nfsacl};
-use flitfs_rpc::server::{Call, Demand, Peer, Program, Service, Traffic};
-use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal, Transport};
+use flitfs_nfs::{Outcome, Request, listeners, mount, nfsacl};
+use flitfs_rpc::server::{
+    Authenticator, Call, Demand, EvictionQueue, EvictionSlot, Limits, Peer, Program, Service,
+    Traffic,
+};
+use flitfs_rpc::{
+    self as rpc, AuthStatus, Principal, Procedure, Refusal, Transport, TransportSecurity,
+};
 use flitfs_runtime::{BoxFuture, Pool};
 use flitfs_xdr::{Decoder, Message};
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
 
-use crate::admission::{AccessControl, Admission, PeerAccess, Rejection, Rejections};
+use crate::admission::{AccessControl, Admission, PeerAccess};
 use crate::export::{Account, CommonState, ExportTable, Protocol, RequestContext};
-use crate::metrics::Metrics;
+use crate::metrics::{Event, Metrics};
 use crate::mount::MountService;
 use crate::nlm::{self, Caller, Nlm, Readmit};
-use crate::policy::ManagedGroups;
+use crate::policy::{Advice, ManagedGroups};
 use crate::reply_cache::ConnectionId;
+use crate::security::Security;
 use crate::state::State;
 use crate::v3::{self, V3};
 use crate::v4::{self, V4};
@@ -39,7 +50,12 @@ pub(crate) struct NfsService {
     v4: V4,
     nlm: Arc<Nlm>,
     mounts: MountService,
-    rejections: Rejections,
+    security: Security,
+    authenticator: Authenticator,
+    /// The results of [`listeners::List`], once the ports are bound.
+    pub(crate) rdma_listeners: SetOnce<Message>,
+    /// The connections that are kept only to be refused, or to prove a key.
+    rejections: EvictionQueue,
     next_connection: AtomicU64,
 }
 
@@ -47,8 +63,10 @@ pub(crate) struct NfsService {
 pub(crate) struct ConnectionState {
     id: ConnectionId,
     peer_access: Arc<PeerAccess>,
-    /// Set if the connection is kept only to tell the client that it is refused.
-    rejection: Option<Rejection>,
+    /// Set if the connection is not admitted.
+    rejection: Mutex<Option<EvictionSlot>>,
+    /// Set once an RDMA connection has joined a session, and so is admitted after all.
+    has_joined: SetOnce<()>,
 }
 
 impl NfsService {
@@ -58,18 +76,39 @@ impl NfsService {
         groups: Option<ManagedGroups>,
         nfs_on_tcp: bool,
         rpcbind_port: u16,
+        security: Security,
     ) -> Self {
+        let mut programs = programs(nfs_on_tcp);
+        let mut common = CommonState::new(state.clone());
+        common.key_users = security.key_users.clone();
+        common.has_keytab = security.keytab.is_some();
+        let mut rejections_max = REJECTIONS_MAX;
+        if security.admits_by_keys() {
+            // Only the kernel's client takes locks through NLM, and it has no keys.
+            programs.retain(|program| program.handler != Protocol::Nlm);
+            programs.push(Program {
+                number: listeners::PROGRAM,
+                versions: listeners::VERSION..=listeners::VERSION,
+                transports: |transport| transport == Transport::Tcp,
+                handler: Protocol::Listeners,
+            });
+            // Every client starts out unadmitted, and many may come at once.
+            rejections_max = rejections_max.max(Limits::default().handshakes());
+        }
         Self {
-            programs: programs(nfs_on_tcp),
+            programs,
             access_control,
-            common: CommonState::new(state.clone()),
+            common,
             groups,
             v3: V3::new(),
             v4: V4::new(state.clone()),
             nlm: Nlm::new(state.clone(), rpcbind_port),
             state,
             mounts: MountService::default(),
-            rejections: Rejections::default(),
+            authenticator: security.authenticator(),
+            security,
+            rdma_listeners: SetOnce::new(),
+            rejections: EvictionQueue::new(rejections_max, REJECTION_LIFETIME),
             next_connection: AtomicU64::new(0),
         }
     }
@@ -81,6 +120,10 @@ impl NfsService {
 
     pub(crate) fn metrics(&self) -> Option<Arc<Metrics>> {
         self.common.metrics.clone()
+    }
+
+    pub(crate) fn security(&self) -> &Security {
+        &self.security
     }
 
     pub(crate) fn state(&self) -> Arc<State> {
@@ -121,6 +164,15 @@ impl NfsService {
         if nlm::is_monitor_call(procedure) {
             return self.nlm.monitor_call(peer, call, results);
         }
+        let joined;
+        let mut call = call;
+        if self.security.admits_by_keys() {
+            let Some(principal) = self.check_key(connection, protocol, &call, results)? else {
+                return Ok(());
+            };
+            joined = principal;
+            call.principal = &joined;
+        }
         if procedure.number == NULL {
             return Ok(());
         }
@@ -136,21 +188,26 @@ impl NfsService {
             self.log_refusal(peer, procedure, denial);
             return reject(procedure, results);
         }
-        let groups = self.managed_groups(peer, call.credential).await;
+        let groups = self.managed_groups(peer, call.principal).await;
         let request = RequestContext::new(
             &self.common,
             &admission.view,
-            call.credential,
+            call.principal,
             groups.as_deref(),
             protocol,
             call.pool,
         );
         match protocol {
+            Protocol::Listeners if procedure.number == listeners::List::NUMBER => {
+                results.put(Box::pin(self.rdma_listeners.wait()).await);
+                Ok(())
+            }
+            Protocol::Listeners => Err(Refusal::ProcedureUnavailable),
             Protocol::Mount => Box::pin(self.mounts.call(&request, call, results)).await,
             Protocol::Nlm => {
                 let caller = Caller {
                     peer_access: connection.peer_access.clone(),
-                    credential: call.credential.clone(),
+                    principal: call.principal.clone(),
                 };
                 let id = connection.id;
                 Box::pin(self.nlm.call(&request, &caller, id, call, results)).await
@@ -163,12 +220,33 @@ impl NfsService {
         }
     }
 
-    /// The caller's groups, if the server looks them up itself.
-    async fn managed_groups(&self, peer: &Peer, credential: &Credential) -> Option<Arc<[u32]>> {
-        let (Some(groups), Credential::Sys(claim)) = (&self.groups, credential) else {
-            return None;
+    fn advice(&self, connection: &ConnectionState) -> &'static Advice {
+        self.access_control
+            .with_table(&connection.peer_access, |table| table.advice)
+    }
+
+    fn new_connection(&self, peer_access: Arc<PeerAccess>, is_rejected: bool) -> ConnectionState {
+        let is_datagram = peer_access.peer.transport == Transport::Udp;
+        ConnectionState {
+            id: ConnectionId(self.next_connection.fetch_add(1, Relaxed)),
+            peer_access,
+            rejection: (is_rejected && !is_datagram)
+                .then(|| self.rejections.add())
+                .into(),
+            has_joined: SetOnce::new(),
+        }
+    }
+
+    /// The caller's groups, if the server looks them up itself. Those of a Kerberos principal always
+    /// come from this machine.
+    async fn managed_groups(&self, peer: &Peer, principal: &Principal) -> Option<Arc<[u32]>> {
+        let groups = self.groups.as_ref()?;
+        let uid = match principal {
+            Principal::Sys(claim) => claim.uid,
+            Principal::Key(key) => self.security.key_users.get(key)?.uid,
+            Principal::Anonymous | Principal::Kerberos(..) => return None,
         };
-        Some(Box::pin(self.with_leases_paused(peer, groups.of(claim.uid))).await)
+        Some(Box::pin(self.with_leases_paused(peer, groups.of(uid))).await)
     }
 
     /// The slow path of admission: checks the peer afresh if need be, and waits while a reload is
@@ -229,18 +307,18 @@ impl Readmit for NfsService {
     ) -> Option<T> {
         let Caller {
             peer_access,
-            credential,
+            principal,
         } = caller;
         let admission = self.access_control.evaluate(peer_access).await;
         if admission.denial.is_some() {
             return None;
         }
-        let groups = self.managed_groups(&peer_access.peer, credential).await;
+        let groups = self.managed_groups(&peer_access.peer, principal).await;
         let pool = Pool::default();
         let request = RequestContext::new(
             &self.common,
             &admission.view,
-            credential,
+            principal,
             groups.as_deref(),
             Protocol::Nlm,
             &pool,
@@ -257,43 +335,57 @@ impl Service for NfsService {
         &self.programs
     }
 
+    fn authenticator(&self) -> &Authenticator {
+        &self.authenticator
+    }
+
+    fn authentication_failed(&self, peer: &Peer, error: &rpc::Error) {
+        self.report_failure(peer, error);
+    }
+
     async fn admit(&self, peer: &Peer) -> Option<ConnectionState> {
+        if peer.security != TransportSecurity::None {
+            self.common.count(Event::TlsHandshake);
+        }
+        // No name is looked up for a stranger.
+        if self.lacks_key(peer) {
+            return Some(self.new_connection(self.access_control.register(*peer), true));
+        }
         let admitting = self.access_control.admit(*peer);
         let (peer_access, admission) = self.with_leases_paused(peer, admitting).await;
-        let rejection = match (admission.denial, peer.transport) {
-            (None, _) | (_, Transport::Udp) => None,
-            // A TCP client that is cut off tries again for ever, so it is kept and its calls are
-            // refused. It is logged only once it makes a call, because it may have hung up already
-            // or want no more than the list of exports.
-            (Some(_), Transport::Tcp) => Some(self.rejections.add()),
-            // This peer is refused only for using RDMA. If its connection were rejected, it could
-            // not tell that from its host not being allowed.
-            (Some(denial), Transport::Rdma(_)) if denial.is_for_rdma() => {
-                Some(self.rejections.add())
-            }
-            // RDMA can reject the connection itself.
-            (Some(denial), Transport::Rdma(_)) => {
-                self.common.refusals.log(peer.addr.ip(), denial);
-                return None;
-            }
-        };
-        Some(ConnectionState {
-            id: ConnectionId(self.next_connection.fetch_add(1, Relaxed)),
-            peer_access,
-            rejection,
-        })
+        // A TCP client that is cut off tries again for ever, so it is kept and its calls are refused.
+        // It is logged only once it makes a call, because it may have hung up already or want no more
+        // than the list of exports. RDMA can reject the connection itself. But a peer that is refused
+        // only for using RDMA could not tell that from its host not being allowed.
+        if let (Some(denial), Transport::Rdma(_)) = (admission.denial, peer.transport)
+            && !denial.is_for_rdma()
+        {
+            self.common.refusals.log(peer.addr.ip(), denial);
+            return None;
+        }
+        Some(self.new_connection(peer_access, admission.denial.is_some()))
     }
 
     async fn is_known_host(&self, connection: &ConnectionState) -> bool {
-        let admission = self.access_control.evaluate(&connection.peer_access).await;
-        admission.is_known_host()
+        let peer_access = &connection.peer_access;
+        !self.lacks_key(&peer_access.peer)
+            && self
+                .access_control
+                .evaluate(peer_access)
+                .await
+                .is_known_host()
     }
 
     async fn evicted(&self, connection: &ConnectionState) {
-        match &connection.rejection {
-            Some(rejection) => rejection.end().await,
-            None => std::future::pending().await,
+        let rejection = connection.rejection.lock().take();
+        if let Some(rejection) = rejection {
+            tokio::select! {
+                biased;
+                () = connection.has_joined.wait() => {}
+                () = rejection.evicted() => return,
+            }
         }
+        std::future::pending().await
     }
 
     async fn call(
@@ -328,12 +420,10 @@ impl Service for NfsService {
             (Refusal::ProgramMismatch { .. }, flitfs_nfs::v3::PROGRAM) => {
                 "only NFS versions 4 and 3 are served; mount with one of those, as in vers=4.2"
             }
-            (_, flitfs_nfs::v3::PROGRAM) => {
-                let advice = self
-                    .access_control
-                    .with_table(&connection.peer_access, |table| table.advice);
-                &format!("NFS over TCP is off; {}", advice.tcp_is_off)
-            }
+            (_, flitfs_nfs::v3::PROGRAM) => &format!(
+                "NFS over TCP is off; {}",
+                self.advice(connection).tcp_is_off
+            ),
             _ => return,
         };
         self.log_refusal(&connection.peer_access.peer, procedure, why);
@@ -353,7 +443,7 @@ impl Service for NfsService {
                 })
         };
         match (protocol, procedure.number) {
-            (_, NULL) => Demand::SMALL,
+            (_, NULL) | (Protocol::Listeners, _) => Demand::SMALL,
             (Protocol::V3, _) => v3::demand(procedure, arguments, &account_of),
             (Protocol::Nlm, _) => nlm::demand(procedure, arguments, &account_of),
             (Protocol::V4, _) => v4::demand(arguments, &account_of),
@@ -428,3 +518,6 @@ fn reject(procedure: Procedure, results: &mut Message) -> Result<(), Refusal> {
 
 /// The number of the NULL procedure, which every program has.
 const NULL: u32 = 0;
+const REJECTIONS_MAX: usize = 16;
+/// This is ample for the few calls of a mount. A client that connects again is evaluated again.
+const REJECTION_LIFETIME: Duration = Duration::from_secs(10);
