@@ -22,6 +22,7 @@ pub(crate) const VERSIONS: [&str; 3] = ["3", "4.1", "4.2"];
 pub(crate) struct Server {
     process: Option<KillOnDrop>,
     wrapper: &'static [&'static str],
+    has_keys: bool,
     /// What the ready file says.
     ports: serde_json::Value,
     home: TempDir,
@@ -34,9 +35,19 @@ impl Server {
 
     /// `wrapper` is a command such as `prlimit`, which execs the words after it.
     pub(crate) fn start_under(wrapper: &'static [&'static str]) -> Self {
+        Self::new(wrapper, false)
+    }
+
+    /// A server that admits only its own key, which its mounts share, and lets them use RDMA.
+    pub(crate) fn start_with_keys() -> Self {
+        Self::new(&[], true)
+    }
+
+    fn new(wrapper: &'static [&'static str], has_keys: bool) -> Self {
         let mut server = Self {
             process: None,
             wrapper,
+            has_keys,
             ports: serde_json::Value::Null,
             home: public_dir(),
         };
@@ -59,7 +70,14 @@ impl Server {
     pub(crate) fn mount(&self, version: &str, options: &str) -> Mount {
         let [tcp, rdma, udp] = ["tcp_port", "rdma_port", "udp_port"].map(|it| self.port(it));
         let options = format!("--rdma-port {rdma} --udp-port {udp} {options}");
-        Mount::new(tcp, version, &options)
+        Mount::with_command(self.flitfs(&[]), tcp, version, &options)
+    }
+
+    /// The command, with the keys of this server's user.
+    pub(crate) fn flitfs(&self, wrapper: &[&str]) -> Command {
+        let mut command = wrapped(wrapper, flitfs_path!());
+        command.env("XDG_CONFIG_HOME", self.home.path());
+        command
     }
 
     /// As `kill -9` does.
@@ -72,7 +90,7 @@ impl Server {
         self.kill();
         let ready = self.home.path().join("ready");
         _ = fs::remove_file(&ready);
-        let mut command = wrapped(self.wrapper, flitfs_path!());
+        let mut command = self.flitfs(self.wrapper);
         command
             .args("serve export --rw --no-root-squash --state-dir state".split(' '))
             .args("--ready-file ready --metrics 127.0.0.1:0 --transport tcp,roce".split(' '))
@@ -83,6 +101,10 @@ impl Server {
             .current_dir(&self.home)
             .stdout(Stdio::null())
             .stderr(append_to(&self.home.path().join("log")));
+        if self.has_keys {
+            let key = self.flitfs(&[]).arg("key").succeeds();
+            command.args(["--allow-key", key.trim(), "--clear-rdma"]);
+        }
         let mut process = KillOnDrop::spawn(&mut command);
         self.ports = eventually(|| {
             // Another test's connection may have one of the ports for a while.
@@ -121,7 +143,7 @@ impl Server {
     }
 
     /// This is 0, which asks for any free port, until the server has started.
-    fn port(&self, name: &str) -> u16 {
+    pub(crate) fn port(&self, name: &str) -> u16 {
         self.ports[name].as_u64().unwrap_or(0) as u16
     }
 }
@@ -142,10 +164,13 @@ pub(crate) struct Mount {
 impl Mount {
     /// Mounts the server that has `port` on loopback.
     pub(crate) fn new(port: u16, version: &str, options: &str) -> Self {
+        Self::with_command(flitfs!(), port, version, options)
+    }
+
+    fn with_command(mut command: Command, port: u16, version: &str, options: &str) -> Self {
         let home = public_dir();
         let dir = home.path().join("mnt");
         fs::create_dir(&dir).unwrap();
-        let mut command = flitfs!();
         command
             .args(["mount", "--foreground", "--nfs-version", version])
             .args(["--transport", "tcp"])

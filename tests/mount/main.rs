@@ -4,6 +4,7 @@ mod bad_server;
 mod beside_local;
 mod caching;
 mod harness;
+mod keys;
 mod lifecycle;
 mod locks;
 mod no_loss;

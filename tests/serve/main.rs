@@ -11,6 +11,7 @@ mod notify;
 mod raw_rpc;
 mod scale;
 mod secure;
+mod security;
 mod startup;
 mod state;
 mod status;
