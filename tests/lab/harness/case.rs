@@ -30,9 +30,14 @@ impl Case<'_> {
     /// Asserts that the steps print the same with both servers, and returns what they print.
     #[track_caller]
     pub(crate) fn matches_nfsd(&self) -> String {
-        let lab = Lab::take(Link::ROCE);
-        let theirs = self.with_nfsd(&lab);
-        let ours = self.with_flitfs(&lab);
+        self.matches_nfsd_under(&Lab::take(Link::ROCE), "env")
+    }
+
+    /// The same in a lab that the test has prepared, where flitfs runs after the words of `prefix`.
+    #[track_caller]
+    pub(crate) fn matches_nfsd_under(&self, lab: &Lab, prefix: &str) -> String {
+        let theirs = self.with_nfsd(lab);
+        let ours = self.with_flitfs_under(lab, prefix);
         let log = fs::read_to_string(lab.scratch().join("log")).unwrap();
         assert!(
             ours == theirs && !log.contains("panicked"),
@@ -43,6 +48,12 @@ impl Case<'_> {
 
     /// Returns what the steps print with nfsd.
     pub(crate) fn with_nfsd(&self, lab: &Lab) -> String {
+        let steps = || self.run_steps(lab, lab.guest_address(), |script| lab.run(script));
+        self.while_nfsd_serves(lab, steps)
+    }
+
+    /// Calls `test` in place of the steps.
+    pub(crate) fn while_nfsd_serves<T>(&self, lab: &Lab, test: impl FnOnce() -> T) -> T {
         fs::write(lab.share().join("exports"), format!("{}\n", self.exports)).unwrap();
         // Under crossmnt, mountd crashes without /etc/mtab. exportfs fails if one entry does.
         lab.run(&format!(
@@ -52,13 +63,17 @@ impl Case<'_> {
             exportfs -r 2>/dev/null || true",
             self.prepare
         ));
-        let printed = self.run_steps(lab, lab.guest_address(), |script| lab.run(script));
+        let outcome = test();
         lab.run("exportfs -ua; exportfs -f; umount -l /etc/exports /srv; exportfs -r");
-        printed
+        outcome
     }
 
     /// Returns what the steps print with flitfs.
     pub(crate) fn with_flitfs(&self, lab: &Lab) -> String {
+        self.with_flitfs_under(lab, "env")
+    }
+
+    fn with_flitfs_under(&self, lab: &Lab, prefix: &str) -> String {
         // An empty /run hides the host's rpcbind, so that the server answers on port 111 itself.
         let site = format!(
             "{}\n{EMPTY_SRV}\nmount -t tmpfs run /run\n(\n{}\n)\nexec \"$@\"",
@@ -67,7 +82,7 @@ impl Case<'_> {
         );
         fs::write(lab.scratch().join("site"), site).unwrap();
         fs::write(lab.scratch().join("exports"), self.exports).unwrap();
-        let mut command = lab.flitfs("unshare --mount bash site");
+        let mut command = lab.flitfs(&format!("{prefix} unshare --mount bash site"));
         command
             .args("serve --exports exports --state-dir state --ready-file ready".split(' '))
             .args(["--listen", lab.host_address()])

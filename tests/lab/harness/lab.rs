@@ -112,8 +112,7 @@ impl Lab {
 
     /// Puts one of the test suites that `lab/test` built on the guest's path.
     pub(crate) fn install_tool(&self, name: &str) {
-        let lab_dir = env::var_os("LAB_DIR").expect("lab/test sets LAB_DIR");
-        self.install(&Path::new(&lab_dir).join("tools/bin").join(name));
+        self.install(&tools().join("bin").join(name));
     }
 
     /// The URL of `path` on the guest's nfsd.
@@ -261,6 +260,11 @@ impl Drop for Guest {
         // Waiting closes the holder's standard input first.
         let _ = self.holder.wait();
     }
+}
+
+/// Where `lab/prepare` puts what it builds and fetches.
+pub(super) fn tools() -> PathBuf {
+    Path::new(&env::var_os("LAB_DIR").expect("lab/test sets LAB_DIR")).join("tools")
 }
 
 fn lab(name: &str) -> Command {

@@ -8,7 +8,9 @@ mod lab;
 mod link;
 mod mount;
 mod network;
+mod realm;
 mod server;
+mod tlshd;
 
 pub(crate) use case::{Case, Step};
 pub(crate) use device::{GuestServer, USUAL_LIMIT_KIB};
@@ -20,13 +22,18 @@ pub(crate) use lab::Lab;
 pub(crate) use link::Link;
 pub(crate) use mount::Mount;
 pub(crate) use network::Network;
+pub(crate) use realm::Realm;
 pub(crate) use server::{Mounter, Server};
+pub(crate) use tlshd::Tlshd;
 
 /// The root of the repository.
 pub(crate) const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The command under test, as built.
 pub(crate) const FLITFS: &str = flitfs_test_support::flitfs_path!();
+
+/// The guest's /etc/hosts under Kerberos and TLS, whose daemons need a name for each address.
+const HOSTS: &str = "127.0.0.1 localhost\n10.77.0.1 lab-host\n10.77.0.2 lab-guest\n";
 
 /// Who runs a command. `Ordinary` has the same user and group ID on the host and in the guest.
 #[derive(Clone, Copy)]

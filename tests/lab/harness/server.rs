@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::thread;
 
 use flitfs_test_support::{KillOnDrop, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Lab, Mount, User, give_to_user};
 
@@ -42,6 +43,11 @@ impl<'a> Server<'a> {
         Self::run(lab, lab.own_machine_prefix().into(), arguments)
     }
 
+    /// A root server, which runs after the words of `prefix`.
+    pub(crate) fn start_under(lab: &'a Lab, prefix: &str, arguments: &str) -> Self {
+        Self::run(lab, prefix.into(), arguments.into())
+    }
+
     fn run(lab: &'a Lab, prefix: String, arguments: String) -> Self {
         let export = lab.scratch().join("export");
         fs::create_dir_all(&export).unwrap();
@@ -62,6 +68,11 @@ impl<'a> Server<'a> {
         meanwhile();
         self.process = spawn(self.lab, &self.prefix, &self.arguments);
         self.await_ready();
+    }
+
+    /// Sends SIGHUP.
+    pub(crate) fn reload(&self) {
+        kill_process(Pid::from_child(&self.process), Signal::HUP).unwrap();
     }
 
     /// Has the guest mount the export over NFSv3, with `options` beyond those that the link needs.
