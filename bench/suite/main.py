@@ -22,6 +22,7 @@ from . import (
     privilege,
     round_trip,
     small_files,
+    tls,
     versions,
 )
 from .load import Settings
@@ -31,6 +32,7 @@ WORKLOADS = ["read-1m", "write-1m", "read-4k", "write-4k", "getattr"]
 TABLES = {
     "limits": limits.measure,
     "versions": versions.measure,
+    "tls": tls.measure,
     "copies": copies.measure,
     "small-files": small_files.measure,
     "round-trip": round_trip.measure,
@@ -45,7 +47,7 @@ TABLES = {
 PACKAGES = [
     *("nfs-ganesha", "nfs-ganesha-vfs", "rpcbind", "libnfs-utils", "iproute2", "ethtool"),
     *("nftables", "gcc", "libc6-dev", "libfuse3-dev", "time", "e2fsprogs"),
-    *("fuse3", "sshfs", "openssh-sftp-server", "socat", "rsync"),
+    *("fuse3", "sshfs", "openssh-sftp-server", "socat", "rsync", "openssl"),
 ]
 PROGRAMS = {
     "nfs3-load": [],

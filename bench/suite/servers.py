@@ -57,6 +57,17 @@ def flitfs(
 
 
 @contextlib.contextmanager
+def flitfs_with_key(key: str) -> Iterator[Server]:
+    """A server that admits only `key`, over TLS."""
+    ready, port = WORK / "keyed.ready", 2050
+    command = [*AS_USER, "flitfs", "serve", EXPORT, "--rw", "--port", port, "--allow-key", key]
+    command += ["--ready-file", ready, "--state-dir", WORK / "keyed.state"]
+    with Process(command, WORK / "keyed.log") as process:
+        process.wait_until(ready.exists)
+        yield Server(process, "127.0.0.1", port, port, "/")
+
+
+@contextlib.contextmanager
 def flitfs_with_exports(*exports: Path) -> Iterator[Server]:
     """A root server of an exports file. The names in its URLs start at `WORK`."""
     file, ready = WORK / "exports", WORK / "exports.ready"
