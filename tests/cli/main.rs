@@ -29,6 +29,7 @@ mod opa;
 mod operands;
 mod permissions;
 mod probe;
+mod progress;
 mod rdma;
 mod suspension;
 mod sync;

@@ -227,6 +227,19 @@ fn only_a_destination_that_rounds_times_has_them_compared_roughly() {
     }
 }
 
+#[test]
+fn a_hard_link_that_the_destination_refuses_becomes_a_copy_and_is_reported() {
+    let fixture = serve(Quirk::RoundsTimes);
+    fixture.put("source/one", "data");
+    fs::hard_link(fixture.path("source/one"), fixture.path("source/two")).unwrap();
+    fixture.fails("cp -a source @/dest", "its hard link could not be kept");
+    assert_eq!(fixture.names("export/dest"), "one two");
+    assert_eq!(
+        fixture.get("export/dest/one"),
+        fixture.get("export/dest/two")
+    );
+}
+
 fn serve(quirk: Quirk) -> Fixture {
     Fixture::start("tcp", |builder, dir| {
         let files = open_export(dir);
@@ -248,6 +261,7 @@ enum Quirk {
     RoundsTimes,
 }
 
+/// A local directory with a quirk, and without hard links.
 struct QuirkyFs {
     files: LocalFs,
     quirk: Quirk,
@@ -370,6 +384,10 @@ impl FileSystem for QuirkyFs {
         self.files
             .create(cx, dir, Name::new(&name).unwrap(), new, &set)
             .await
+    }
+
+    async fn link(&self, _: &Context<'_>, _: &LocalNode, _: &LocalNode, _: Name<'_>) -> Result<()> {
+        Err(Error::NotPermitted)
     }
 
     async fn remove_file(&self, cx: &Context<'_>, dir: &LocalNode, name: Name<'_>) -> Result<()> {

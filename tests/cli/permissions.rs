@@ -286,7 +286,12 @@ fn a_user_outside_the_group_keeps_an_inherited_set_group_id_bit_too() {
     });
     fixture.set_mode("", 0o755);
     // Bob may not be able to reach the build directory.
-    fs::copy(flitfs_test_support::flitfs_path!(), fixture.path("flitfs")).unwrap();
+    // A copy by this process could still be open in another test's child, and so be busy.
+    succeed(
+        Command::new("cp")
+            .arg(flitfs_test_support::flitfs_path!())
+            .arg(fixture.path("flitfs")),
+    );
     for [from, to, here, there] in DIRECTIONS {
         fixture.put(format!("{here}source/dir/file"), "data");
         let shared = format!("{there}shared");

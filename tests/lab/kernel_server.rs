@@ -93,9 +93,10 @@ lab_tests! {
         let lab = Lab::take(Link::TCP);
         lab.run(script!("acl-tree"));
         lab.run(
-            "cd /export/tree; rm crowded; mv ../shared .; touch shared/inherits; ln grants dir/link
-            chown 4001 denies; setfattr -n user.note -v note plain; mkdir ../3 ../4.2
-            setfacl -d -m u:4002:rwx ../3 ../4.2; mkdir -p ../{3,4.2}/gone/dir",
+            "cd /export/tree; rm crowded; mv ../shared .; mkdir shared/inherits; ln grants dir/link
+            chown 4001 denies; setfattr -n user.note -v note plain; mkdir ../3 ../4.2 ../handed-down
+            setfacl -m u:4002:rwx ../3 ../4.2; setfacl -d -m u:4002:rwx ../3 ../handed-down
+            mkdir -p ../{3,4.2}/gone/dir",
         );
         let describe = |top: &str| {
             lab.run(&format!("cd /export/{top}; find . -printf '%p %n\\n' | sort; getfacl -n $(find . | sort)"))
@@ -111,7 +112,13 @@ lab_tests! {
             assert_same(&describe("tree"), &describe(version));
             assert_eq!(sync([version, &back]), "");
         }
-        assert_eq!(lab.run("getfattr --only-values -n user.note /export/4.2/plain"), "note");
+        assert_eq!(lab.run("cd /export; getfattr --only-values -n user.note 4.2/plain"), "note");
+
+        let operands = ["-a", "--nfs-version", "4.2", "4.2", &lab.url("/export/handed-down")];
+        let output = lab.client(User::Root, "sync").args(operands).output().unwrap();
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        let has_stayed = lab.run("getfacl -n /export/handed-down").contains("default:");
+        assert_eq!(stderr.contains("lack of a default ACL"), has_stayed, "{stderr}");
     }
 
     fn a_nested_export_is_copied_and_not_removed() {

@@ -61,6 +61,12 @@ impl StoredAcl {
         self.access.is_empty() && self.default.is_empty() && self.nfs4.is_none()
     }
 
+    /// Whether it is a directory's ACL that new files inherit from.
+    pub fn is_inheritable(&self) -> bool {
+        let inherits = |aces: Vec<Ace>| aces.iter().any(|ace| ace.flags & INHERIT != 0);
+        !self.default.is_empty() || self.nfs4_entries().is_some_and(inherits)
+    }
+
     /// The entries of the access ACL and of the default ACL of a file with this `mode`, in the
     /// order that Linux wants. Returns `None` for an NFSv4 ACL that POSIX cannot express.
     pub fn to_posix(&self, mode: u32) -> Option<(Vec<Entry>, &[Entry])> {
@@ -74,8 +80,8 @@ impl StoredAcl {
 
     /// Its NFSv4 entries, as the ACL of `file`.
     pub fn to_nfs4(&self, file: &Metadata) -> Vec<Ace<'_>> {
-        if let Some(encoded) = &self.nfs4 {
-            return Decoder::new(encoded).decode().expect("we encoded it");
+        if let Some(aces) = self.nfs4_entries() {
+            return aces;
         }
         let (access, default) = self.to_posix(file.mode).unwrap_or_default();
         Ace::from_posix(&access, default, file.is_dir())
@@ -99,6 +105,11 @@ impl StoredAcl {
             rights_of(&access, Entry::OTHER) == Some(group)
                 && named.all(|entry| group & !entry.permissions == 0)
         })
+    }
+
+    fn nfs4_entries(&self) -> Option<Vec<Ace<'_>>> {
+        let decoded = Decoder::new(self.nfs4.as_ref()?).decode();
+        Some(decoded.expect("we encoded it"))
     }
 }
 

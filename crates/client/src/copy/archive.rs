@@ -65,6 +65,7 @@ pub(super) async fn apply(
             Err(Error::new(copy.subject(), why))
         };
         if report(job, copy, "its ACL", set)?.is_some() {
+            check_default_acl(job, copy, &acl).await?;
             let now = copy.now();
             // An NFSv4 server has derived these bits from the ACL, and a chmod would alter it.
             let shared = if copy.keeps_acl_mask() { own } else { &now }.mode & SHARED_BITS;
@@ -73,6 +74,9 @@ pub(super) async fn apply(
     }
     let cleared = clear_acl(copy, present).await;
     let is_clear = report(job, copy, "its lack of an ACL", cleared)?.is_some();
+    if is_clear {
+        check_default_acl(job, copy, &StoredAcl::default()).await?;
+    }
     let grants = async {
         if is_clear {
             Ok(Acl::default().grants())
@@ -128,6 +132,26 @@ async fn clear_acl(copy: &impl Inode, present: Present) -> Result<()> {
     if present != Present::Nothing && !copy.stored_acl().await?.is_empty() {
         let mode = copy.stat().await?.mode & OWNER_BITS;
         copy.set_acl(&StoredAcl::default(), mode).await?;
+    }
+    Ok(())
+}
+
+/// Reports a default ACL that `copy` still has after it was given `acl`, which has none. Over NFSv4,
+/// nfsd removes no default ACL.
+async fn check_default_acl(job: &Job, copy: &Recorder<impl Inode>, acl: &StoredAcl) -> Result<()> {
+    let may_have_stayed = copy.now().is_dir()
+        && copy.has_changed()
+        && !copy.keeps_acl_mask()
+        && !acl.is_inheritable()
+        && !job.rules.is_dry_run;
+    if may_have_stayed && copy.stored_acl().await?.is_inheritable() {
+        let why = io::Error::other("the server does not remove one over NFS version 4");
+        let why = Error::new(copy.subject(), why);
+        job.record(Err(not_kept(
+            copy.subject(),
+            "its lack of a default ACL",
+            why,
+        )));
     }
     Ok(())
 }

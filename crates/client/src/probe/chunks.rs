@@ -325,7 +325,11 @@ impl ChunkChecks<'_> {
 fn is_refusal(cause: &Cause) -> bool {
     matches!(
         cause,
-        Cause::Io(_) | Cause::ReadOnly | Cause::Denied(_) | Cause::NotPermitted(_)
+        Cause::Io(_)
+            | Cause::ReadOnly
+            | Cause::Denied(_)
+            | Cause::CreationRefused(_)
+            | Cause::NotPermitted(_)
     )
 }
 

@@ -37,7 +37,7 @@ pub(super) fn call(step: Step, cause: Cause) -> Check {
             "the server refuses the export over RDMA, which has no privileged ports".into(),
             Fault::SecureExport.remedy(Remedy::TrustRdma),
         ),
-        Cause::Denied(uid) | Cause::NotPermitted(uid) => (
+        Cause::Denied(uid) | Cause::CreationRefused(uid) | Cause::NotPermitted(uid) => (
             format!("permission denied to uid {uid}"),
             Fault::PermissionDenied.remedy(Remedy::CheckOwnerAndMode),
         ),

@@ -17,14 +17,16 @@ impl Mount {
     }
 
     pub(crate) async fn stored_acl(&self, file: &Node) -> Result<StoredAcl, Cause> {
-        let call = Compound::at(file.handle).then_getattr(Bitmap::ACL);
+        let call = Compound::at(file.handle).then_getattr(attributes::METADATA | Bitmap::ACL);
         let answer = self.call(call.expecting(ACL_BYTES_MAX)).await?;
-        let aces = answer.results()?.take::<v4::GetAttr>()?.acl;
-        let mut aces = aces.unwrap_or_default();
+        let found = answer.results()?.take::<v4::GetAttr>()?;
+        // The mode shows the ACL's mask, so the two must be of the same moment.
+        let metadata = attributes::metadata(&found).unwrap_or(file.metadata);
+        let mut aces = found.acl.unwrap_or_default();
         for ace in &mut aces {
             ace.who = attributes::id_in(ace).map_or(ace.who, Owner::Id);
         }
-        Ok(StoredAcl::from_nfs4(&aces, &file.metadata))
+        Ok(StoredAcl::from_nfs4(&aces, &metadata))
     }
 
     pub(crate) async fn set_acl(&self, file: &Node, acl: &StoredAcl) -> Result<(), Cause> {
