@@ -16,7 +16,6 @@
 use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -45,8 +44,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
     replaced: Option<Permissions>,
     leftovers: Leftovers<D::Entry>,
 ) -> Result<bool> {
-    // The futures are pinned in place, since they are long and would be copied for each file.
-    let Ok(file_copy) = job.unless_stopped(pin!(FileCopy::start(job, source))).await else {
+    let Ok(file_copy) = job.unless_stopped(FileCopy::start(job, source)).await else {
         return Ok(false);
     };
     let (file_copy, small_file) = file_copy?;
@@ -75,13 +73,11 @@ pub(super) async fn copy<S: Source, D: Destination>(
     });
     let filled = match small_file.filter(|_| kept == 0) {
         Some(small_file) => {
-            job.unless_stopped(pin!(
-                file_copy.write_small_file(small_file, written, &temp_file)
-            ))
-            .await
+            job.unless_stopped(file_copy.write_small_file(small_file, written, &temp_file))
+                .await
         }
         None => {
-            job.unless_stopped(Box::pin(file_copy.write_segments(kept, &temp_file, name)))
+            job.unless_stopped(file_copy.write_segments(kept, &temp_file, name))
                 .await
         }
     };

@@ -133,15 +133,19 @@ impl Job {
     }
 
     /// Does `work`, but drops it as soon as the copy stops.
-    pub(super) async fn unless_stopped<T>(
+    pub(super) fn unless_stopped<T>(
         &self,
         work: impl Future<Output = T>,
-    ) -> Result<T, Stopped> {
+    ) -> impl Future<Output = Result<T, Stopped>> {
+        // An `async fn` would hold the future twice, and so would each of its callers' futures.
+        let work = Box::pin(work);
         let mut stop = self.stop.subscribe();
-        tokio::select! {
-            biased;
-            _ = stop.wait_for(|&stop| stop) => Err(Stopped),
-            done = work => Ok(done),
+        async move {
+            tokio::select! {
+                biased;
+                _ = stop.wait_for(|&stop| stop) => Err(Stopped),
+                done = work => Ok(done),
+            }
         }
     }
 

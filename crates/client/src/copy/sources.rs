@@ -56,7 +56,7 @@ async fn copy_to<D: OpenDir>(job: Arc<Job>, sources: Sources, dest: Location) ->
                 return Ok(());
             };
             let (dir, name) = planned?;
-            return stream::copy(&job, stream, D::open_at(&dir).await?, name).await;
+            return Box::pin(stream::copy(&job, stream, D::open_at(&dir).await?, name)).await;
         }
     };
     let counts = job.rules.counts_ahead;
@@ -136,13 +136,8 @@ impl<D: OpenDir> SourceCopy<D> {
         let (Some((dir, name)), source) = planned? else {
             return Ok(());
         };
-        tree::copy(
-            Walk::new(job.clone(), self.links.clone()),
-            source,
-            dir,
-            name,
-        )
-        .await
+        let walk = Walk::new(job.clone(), self.links.clone());
+        Box::pin(tree::copy(walk, source, dir, name)).await
     }
 
     /// The directory that receives `source`, and its name there, unless nothing is left to do.

@@ -56,7 +56,7 @@ impl Rounding {
         if !self.may_write {
             return Ok(STEP_ASSUMED);
         }
-        let step = match measure(dir).await {
+        let step = match Box::pin(measure(dir)).await {
             Err(error) if error.cause().is_lasting() => return Err(error),
             Err(_) => return Ok(STEP_ASSUMED),
             Ok(step) => step,

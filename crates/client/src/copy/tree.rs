@@ -50,9 +50,12 @@ pub(super) async fn copy<S: Source, D: Destination>(
         }
         Some(name) => {
             let leftovers = into.list(job).await?.leftovers.take(&name.text);
-            leaf::copy(&walk, source, &into, &name, leftovers).await?;
+            Box::pin(leaf::copy(&walk, source, &into, &name, leftovers)).await?;
         }
-        None => contents(&walk, SourceDir::open(&walk, source, None).await?, &into).await?,
+        None => {
+            let source = SourceDir::open(&walk, source, None).await?;
+            Box::pin(contents(&walk, source, &into)).await?;
+        }
     }
     if job.rules.is_dry_run {
         return Ok(());
@@ -252,7 +255,7 @@ async fn fill_as_copy<S: Source, D: Destination>(
 ) -> Result<()> {
     let job = &walk.job;
     let own = *source.entry.metadata();
-    let mut prepared = copy.prepare(job, &source.entry, permissions).await?;
+    let mut prepared = Box::pin(copy.prepare(job, &source.entry, permissions)).await?;
     let path = || copy.path.clone();
     if copy.dir.is_new() {
         job.itemize(ChangeKind::Create, path, true).await;

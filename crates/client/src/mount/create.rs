@@ -66,7 +66,7 @@ impl Mount {
                 };
                 let connection = self.connection();
                 return connection
-                    .run_bounded(&connection.exclusive_creates, create)
+                    .run_bounded(&connection.exclusive_creates, Box::pin(create))
                     .await;
             }
         };

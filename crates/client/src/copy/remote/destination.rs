@@ -161,7 +161,7 @@ impl Destination for RemoteDir {
     }
 
     async fn create_dir(&self, name: &OsStr, mode: u32) -> Result<Self> {
-        match self.mount().create_dir(self.handle(), name, mode).await {
+        match Box::pin(self.mount().create_dir(self.handle(), name, mode)).await {
             Ok(made) => Self::new(self.entry(name, made), Origin::Made),
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
                 Self::new(self.look_up(name).await?, Origin::Appeared)
@@ -185,10 +185,12 @@ impl Destination for RemoteDir {
         if self.is_new() && self.mount().crosses_exports() {
             return Ok(self);
         }
-        Ok(exports.cross(&self.dir).await?.map_or(self, |top| Self {
-            dir: Arc::new(top),
-            origin: Origin::Found,
-        }))
+        Ok(Box::pin(exports.cross(&self.dir))
+            .await?
+            .map_or(self, |top| Self {
+                dir: Arc::new(top),
+                origin: Origin::Found,
+            }))
     }
 
     /// A server has put each change to a directory on stable storage before it replies.
@@ -246,7 +248,9 @@ impl Destination for RemoteDir {
         let mount = self.mount();
         let how = Creation::Temporary(contents);
         let made = mount.create(self.handle(), &temporary, side::TEMP_FILE_MODE, how);
-        let made = made.await.map_err(|cause| self.error(name, cause))?;
+        let made = Box::pin(made)
+            .await
+            .map_err(|cause| self.error(name, cause))?;
         let temp_file = self.temp_file(temporary, name, made.node, made.file);
         Ok((temp_file, made.written))
     }

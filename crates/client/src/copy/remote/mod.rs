@@ -1,4 +1,7 @@
 //! A server as a side of a copy.
+//!
+//! The longest futures are boxed here. Each would otherwise enlarge the futures of all its callers,
+//! and a debug build keeps several copies of those on the stack.
 
 mod destination;
 
@@ -75,11 +78,11 @@ impl Source for DirEntry {
     }
 
     async fn cross(self, exports: &NestedExports) -> Result<Self> {
-        Ok(exports.cross(&self).await?.unwrap_or(self))
+        Ok(Box::pin(exports.cross(&self)).await?.unwrap_or(self))
     }
 
     async fn hidden_exports(&self, exports: &NestedExports) -> Result<Vec<Error>> {
-        exports.hidden_below(self).await
+        Box::pin(exports.hidden_below(self)).await
     }
 
     async fn follow(self) -> Result<Self> {
