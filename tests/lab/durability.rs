@@ -25,6 +25,13 @@ lab_tests! {
     fn copies_survive_restarts_over_tcp() { copies_survive_restarts(&Lab::take(Link::TCP)) }
     fn copies_survive_restarts_and_loss() { with_loss(Link::ROCE, copies_survive_restarts) }
 
+    /// The guest's kernel reports such a failure to neither `syncfs` nor a later `fsync`.
+    fn a_failed_journal_fails_every_call_of_a_common_flush() {
+        let lab = Lab::take(Link::TCP);
+        lab.prepare_for_verbs();
+        assert_eq!(lab.run(include_str!("scripts/failed-journal.sh")), "0 succeeded\n");
+    }
+
     /// The state directory is on the same disk.
     fn a_full_disk_is_reported_and_the_server_goes_on() {
         let lab = Lab::take(Link::ROCE);

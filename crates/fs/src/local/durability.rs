@@ -134,7 +134,8 @@ impl Durability {
     ) -> Result<()> {
         let flush_lock = &disk.flush_locks[FileKey::of(id).0 as usize % FLUSH_LOCKS];
         let flushing = flush_lock.read();
-        let (older, _cleaned) = {
+        // The removed entry keeps its descriptor, and the reservation for it, until the flush ends.
+        let (older, _removed) = {
             let mut dirty = self.dirty.lock();
             let older = dirty.get(id).map(|it| it.file.clone());
             let is_covered = |it: &Dirty| began.is_none_or(|began| it.written < began);
@@ -213,7 +214,8 @@ impl Durability {
         }
     }
 
-    fn check(&self, flushed: io::Result<()>) -> Result<()> {
+    /// Logs a failed flush, and has clients write their uncommitted data again.
+    pub(super) fn check(&self, flushed: io::Result<()>) -> Result<()> {
         if let Err(error) = &flushed {
             self.epoch.fetch_add(1, SeqCst);
             tracing::error!("written data did not reach the disk: {error}");

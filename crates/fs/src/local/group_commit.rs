@@ -7,7 +7,8 @@
 //! `syncfs` also writes whatever other programs have left in the page cache, so it is used only
 //! while that is little. And its error does not say which file failed. In both cases the calls make
 //! their own flushes after all. Linux keeps a file's write-back error for its descriptors, whoever
-//! started the write-back, so the calls that then fail are those that the error concerns.
+//! started the write-back, so the calls that then fail are those that the error concerns. A journal that
+//! has failed is reported to no descriptor, so that fails the whole group.
 
 use std::fs::{self, File};
 use std::mem;
@@ -17,13 +18,29 @@ use std::time::Instant;
 
 use flitfs_runtime::Workers;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use tokio::sync::oneshot;
+
+use super::fd;
 
 /// The changes to one file system that wait for a common flush.
 pub(super) struct GroupCommit {
     changes: AtomicUsize,
-    waiting: Arc<Mutex<Vec<oneshot::Sender<Instant>>>>,
+    waiting: Arc<Mutex<Vec<oneshot::Sender<Outcome>>>>,
     committer: Workers,
+}
+
+/// What a common flush has done for its members.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Outcome {
+    /// All that was changed before it began is on disk.
+    Flushed { began: Instant },
+    /// It was not made.
+    Skipped,
+    /// Some write failed, which may be any file's.
+    WriteFailed,
+    /// The file system has given up, and may have lost any recent change.
+    Aborted(Errno),
 }
 
 /// Counts a change as under way, until this is dropped.
@@ -48,12 +65,9 @@ impl GroupCommit {
         self.changes.load(Relaxed) >= CHANGES_MIN
     }
 
-    /// Waits for a common flush that begins after this call, and returns when it began. `None` if
-    /// it failed or was not made. The `flush` of a group's first member serves the whole group.
-    pub(super) async fn join(
-        &self,
-        flush: impl FnOnce() -> bool + Send + 'static,
-    ) -> Option<Instant> {
+    /// Waits for a common flush that begins after this call. The `flush` of a group's first member
+    /// serves the whole group.
+    pub(super) async fn join(&self, flush: impl FnOnce() -> Outcome + Send + 'static) -> Outcome {
         let (sender, receiver) = oneshot::channel();
         let is_first = {
             let mut waiting = self.waiting.lock();
@@ -64,13 +78,13 @@ impl GroupCommit {
             let waiting = self.waiting.clone();
             drop(self.committer.run(move || {
                 let group = mem::take(&mut *waiting.lock());
-                let began = Instant::now();
-                if flush() {
-                    group.into_iter().for_each(|member| _ = member.send(began));
-                }
+                let outcome = flush();
+                group
+                    .into_iter()
+                    .for_each(|member| _ = member.send(outcome));
             }));
         }
-        receiver.await.ok()
+        receiver.await.unwrap_or(Outcome::Skipped)
     }
 }
 
@@ -80,15 +94,25 @@ impl Drop for ChangeGuard<'_> {
     }
 }
 
-/// Flushes all of the ext4 file system that holds `mount_fd`, unless that might take long. Returns
-/// whether all is on disk.
-pub(super) fn flush_ext4(mount_fd: &File) -> bool {
+/// Flushes all of the ext4 file system that holds `mount_fd`, unless that might take long.
+pub(super) fn flush_ext4(mount_fd: &File) -> Outcome {
+    let began = Instant::now();
     let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    // The `fsync` is needed twice over. Without a journal, `syncfs` writes the last metadata after
-    // it has flushed the disk's cache. And before Linux 5.17 it ignores a failure of the journal.
-    unwritten_kib(&meminfo).is_some_and(|kib| kib <= UNWRITTEN_KIB_MAX)
-        && rustix::fs::syncfs(mount_fd).is_ok()
-        && mount_fd.sync_all().is_ok()
+    if unwritten_kib(&meminfo).is_none_or(|kib| kib > UNWRITTEN_KIB_MAX) {
+        return Outcome::Skipped;
+    }
+    let Ok(witness) = fd::make_unnamed(mount_fd, 0) else {
+        return Outcome::Skipped;
+    };
+    // Without a journal, `syncfs` writes the last metadata after it has flushed the disk's cache.
+    let is_flushed = rustix::fs::syncfs(mount_fd).is_ok() && mount_fd.sync_all().is_ok();
+    // On Linux 6.12, both succeed if the journal's commit has failed before they could wait for it.
+    // But the next change fails.
+    match rustix::fs::ftruncate(&witness, 1) {
+        Err(errno) => Outcome::Aborted(errno),
+        Ok(()) if is_flushed => Outcome::Flushed { began },
+        Ok(()) => Outcome::WriteFailed,
+    }
 }
 
 /// How much of the page cache has yet to reach a disk. Linux tells that only for the whole machine.
@@ -118,17 +142,23 @@ mod tests {
         let cx = &mut Context::from_waker(Waker::noop());
         let (begin, has_begun) = mpsc::channel();
         let (end, may_end) = mpsc::channel();
-        let mut first = pin!(group.join(move || begin.send(()).is_ok() && may_end.recv().unwrap()));
+        let mut first = pin!(group.join(move || {
+            begin.send(()).unwrap();
+            may_end.recv().unwrap()
+        }));
         _ = first.as_mut().poll(cx);
         has_begun.recv().unwrap();
 
-        let mut second = pin!(group.join(|| false));
-        let mut third = pin!(group.join(|| true));
+        let flushed = Outcome::Flushed {
+            began: Instant::now(),
+        };
+        let mut second = pin!(group.join(|| Outcome::WriteFailed));
+        let mut third = pin!(group.join(move || flushed));
         assert!(second.as_mut().poll(cx).is_pending() && third.as_mut().poll(cx).is_pending());
-        end.send(true).unwrap();
-        assert!(first.await.is_some());
-        assert_eq!((second.await, third.await), (None, None));
-        assert!(group.join(|| true).await.is_some());
+        end.send(flushed).unwrap();
+        assert_eq!(first.await, flushed);
+        assert_eq!([second.await, third.await], [Outcome::WriteFailed; 2]);
+        assert_eq!(group.join(move || flushed).await, flushed);
     }
 
     #[test]

@@ -10,6 +10,7 @@ use flitfs_runtime::{Job, Reservation, Workers, is_in_brief_job};
 
 use super::credentials::Impersonation;
 use super::disk::Queue;
+use super::group_commit::Outcome;
 use super::inode::Inode;
 use super::node::LocalNode;
 use super::pending_flush::{self, PendingFlush, PendingFlushes};
@@ -83,17 +84,15 @@ impl LocalFs {
         });
         let (outcome, postponed) = job.await?;
         if let Some(pending) = postponed {
-            let began = if pending.suit_group_commit(volume) {
+            let common = if pending.suit_group_commit(volume) {
                 pending_flush::join_group_commit(volume).await
             } else {
-                None
+                Outcome::Skipped
             };
             let core = self.core.clone();
-            let workers = &volume.disk.changes.workers;
-            let flush = match began {
-                Some(began) => workers.run_brief(move || pending.confirm(&core.durability, began)),
-                None => workers.run(move || pending.run(&core.durability)),
-            };
+            let waits = Waits::seldom_if(matches!(common, Outcome::Flushed { .. }));
+            let finish = move || pending.finish(&core.durability, common);
+            let flush = waits.submit(&volume.disk.changes.workers, finish);
             flush.await?;
         }
         outcome
@@ -119,12 +118,18 @@ impl LocalFs {
                 gid,
                 groups: &groups,
             };
-            work(&JobContext {
+            let job = JobContext {
                 core: &core,
                 caller,
                 pending: RefCell::default(),
                 descriptors: RefCell::new(Some(descriptors)),
-            })
+            };
+            let outcome = work(&job);
+            assert!(
+                job.pending.borrow().is_empty(),
+                "only a durable job may leave flushes"
+            );
+            outcome
         });
         job.await
     }

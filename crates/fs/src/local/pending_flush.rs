@@ -5,15 +5,15 @@
 
 use std::fs::File;
 use std::sync::Arc;
-use std::time::Instant;
 
 use flitfs_runtime::Reservation;
+use rustix::io::Errno;
 
 use super::durability::{self, Durability, Flush};
-use super::group_commit;
+use super::group_commit::{self, Outcome};
 use super::inode::Inode;
 use super::volume::{FsType, Volume};
-use crate::Result;
+use crate::{FileType, Result};
 
 /// A file or directory that has changed, or is about to.
 #[must_use]
@@ -77,6 +77,10 @@ impl PendingFlushes {
         self.flushes.push(flush);
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.flushes.is_empty()
+    }
+
     pub(super) fn close_removed(&mut self, file: Arc<Inode>) {
         self.removed.push(file);
     }
@@ -111,20 +115,34 @@ impl PendingFlushes {
         flushes.try_for_each(|flush| flush.run(durability))
     }
 
-    /// Takes the place of [`Self::run`] after a [`join_group_commit`] that `began` then.
-    pub(super) fn confirm(self, durability: &Durability, began: Instant) -> Result<()> {
-        self.flushes.iter().try_for_each(|it| match &it.file {
-            Some(file) => durability.confirm_flush(&it.inode, file, began),
-            None => Ok(()),
-        })
+    /// Does what is left to do after a [`join_group_commit`].
+    pub(super) fn finish(self, durability: &Durability, outcome: Outcome) -> Result<()> {
+        // The flush of such a file is a `syncfs`, which reports an error only once.
+        let cannot_open = |it: &PendingFlush| {
+            !matches!(it.inode.file_type, FileType::Regular | FileType::Directory)
+        };
+        match outcome {
+            Outcome::Flushed { began } => self.flushes.iter().try_for_each(|it| match &it.file {
+                Some(file) => durability.confirm_flush(&it.inode, file, began),
+                None => Ok(()),
+            }),
+            Outcome::Aborted(errno) => durability.check(Err(errno.into())),
+            Outcome::WriteFailed if self.flushes.iter().any(cannot_open) => {
+                durability.check(Err(Errno::IO.into()))
+            }
+            Outcome::WriteFailed | Outcome::Skipped => self.run(durability),
+        }
     }
 }
 
-/// Waits until all changes so far to `volume` are on disk, and returns when that flush began.
-/// `None` if the caller must make its own flushes.
-pub(super) async fn join_group_commit(volume: &Arc<Volume>) -> Option<Instant> {
+/// Waits for a flush of all changes so far to `volume`.
+pub(super) async fn join_group_commit(volume: &Arc<Volume>) -> Outcome {
     let flushed = volume.clone();
-    let flush = move || flushed.mount_fd().is_some_and(group_commit::flush_ext4);
+    let flush = move || {
+        flushed
+            .mount_fd()
+            .map_or(Outcome::Skipped, group_commit::flush_ext4)
+    };
     volume.disk.group_commit.join(flush).await
 }
 
