@@ -88,7 +88,8 @@ impl ThreadPool {
         let thread = thread::Builder::new().name(self.name.to_owned());
         if let Err(error) = MutexGuard::unlocked(state, || thread.spawn(move || pool.work())) {
             state.threads -= 1;
-            state.is_thread_coming = false;
+            // A job that came meanwhile has called no thread.
+            state.is_thread_coming = self.has_work.notify_one();
             // Without any thread, the jobs would wait for ever.
             if state.threads == 0 {
                 tracing::warn!("cannot start a thread, so other calls wait for this one: {error}");
