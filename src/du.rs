@@ -27,6 +27,9 @@ pub(crate) struct Args {
     /// Show sizes such as 1.5M, and not as a number of KiB
     #[arg(short, long)]
     human_readable: bool,
+    /// Show sizes as a number of KiB (the default)
+    #[arg(short = 'k', overrides_with = "human_readable")]
+    _kibibytes: bool,
     /// Add up the lengths of the files, and not the space that they take
     #[arg(long)]
     apparent_size: bool,

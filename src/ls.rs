@@ -39,6 +39,9 @@ pub(crate) struct Args {
     /// Print a JSON array, with an object for each file
     #[arg(long)]
     json: bool,
+    /// Show one name on each line (the default)
+    #[arg(short = '1')]
+    _one_per_line: bool,
     /// Print help
     #[arg(long, action = clap::ArgAction::Help, display_order = 901)]
     help: Option<bool>,

@@ -45,7 +45,7 @@ use tracing::Level;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
-#[command(version, about, max_term_width = 80)]
+#[command(version, about, max_term_width = 80, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

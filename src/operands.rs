@@ -6,8 +6,8 @@ use std::io::ErrorKind;
 use anyhow::ensure;
 use flitfs_client::{Client, Error, Url};
 
-use crate::advice;
 use crate::session::Session;
+use crate::{advice, output};
 
 /// The connections for a command's operands, and whether any operand has failed.
 pub(crate) struct Operands<'a> {
@@ -72,6 +72,7 @@ impl<'a> Operands<'a> {
                 self.has_failed = true;
                 Ok(None)
             }
+            None if self.has_failed && error.is::<output::Closed>() => Err(crate::Reported.into()),
             _ => Err(error),
         }
     }

@@ -45,7 +45,7 @@ impl Args {
         let is_absent =
             |error: &Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
         if self.force
-            && is_absent(&error)
+            && (is_absent(&error) || error.kind() == ErrorKind::StaleNetworkFileHandle)
             && let Err(error) = client.symlink_metadata(path).await
             && is_absent(&error)
         {

@@ -255,3 +255,16 @@ fn a_closed_directory_is_reported_and_the_rest_is_listed() {
         "permission denied",
     );
 }
+
+#[test]
+fn two_removals_of_one_tree_both_succeed() {
+    let fixture = Fixture::new("tcp");
+    for n in 0..100 {
+        fixture.put(format!("export/tree/{}/{}/file", n / 10, n % 10), "");
+    }
+    let removals = [(); 2].map(|()| fixture.command("rm -rf -f @/tree").spawn().unwrap());
+    for mut removal in removals {
+        assert!(removal.wait().unwrap().success());
+    }
+    assert_eq!(fixture.names("export"), "");
+}

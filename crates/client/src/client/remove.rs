@@ -181,7 +181,14 @@ impl Removal {
     async fn check(&self, removed: Result<()>) -> bool {
         match removed {
             Ok(()) => true,
-            Err(error) if error.kind() == ErrorKind::NotFound => false,
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle
+                ) =>
+            {
+                false
+            }
             Err(error) => {
                 self.calls.close();
                 _ = self.failure.try_send(error);
