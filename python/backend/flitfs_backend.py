@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import shlex
+import shutil
 import stat
 import subprocess
 import zipfile
@@ -38,25 +39,32 @@ __all__ = [
 
 Settings = Mapping[str, str] | None
 
+# maturin would warn that pip does not use it.
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
+
 
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
+    program = _build_command(config_settings)
     name: str = maturin.build_wheel(wheel_directory, config_settings, metadata_directory)
-    _add_script(Path(wheel_directory, name), _build_command(config_settings))
+    _add_script(Path(wheel_directory, name), program)
     return name
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
+    program = _build_command(config_settings)
     name: str = maturin.build_editable(wheel_directory, config_settings, metadata_directory)
-    _add_script(Path(wheel_directory, name), _build_command(config_settings))
+    _add_script(Path(wheel_directory, name), program)
     return name
 
 
 def _build_command(settings: Settings) -> Path:
     command = [os.environ.get("CARGO", "cargo"), "build", "--locked", "--bin", "flitfs"]
+    if not shutil.which(command[0]):
+        raise SystemExit("flitfs is written in Rust, and cargo is not on the path; see rustup.rs")
     command += ["--message-format", "json-render-diagnostics"]
     command += shlex.split((settings or {}).get("cargo-args", "--release"))
     output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout

@@ -36,7 +36,9 @@ impl Call {
         let mut task = task.ok_or_else(|| PyRuntimeError::new_err("the result was taken"))?;
         let runtime = self.0.runtime;
         let into_python = runtime.block(py, move |waiter| waiter.wait(&mut task))?;
-        runtime.warnings.issue(py)?;
-        into_python(py)
+        // The call's own error matters more than a warning that a filter has made one.
+        let issued = runtime.warnings.issue(py);
+        let result = into_python(py)?;
+        issued.map(|()| result)
     }
 }
