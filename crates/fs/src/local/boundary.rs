@@ -1,6 +1,7 @@
 //! Which files lie inside the export, and which of them are the server's own state, which clients
 //! must not touch.
 
+use std::ffi::OsString;
 use std::io::Result;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -17,6 +18,8 @@ pub(super) struct Boundary {
     /// The directories and symlinks on the paths to the hidden files. Clients may not move or
     /// remove them.
     immovable: Vec<ProtectedFile>,
+    /// The parent and the name of the key directory, which its user may replace at any time.
+    key_directory: Option<(ProtectedFile, OsString)>,
 }
 
 /// A file that is recognised by its device and inode numbers. The descriptor keeps the kernel from
@@ -42,12 +45,16 @@ impl Boundary {
             hidden: protect_all(state.secrets()?)?,
             // Those outside the export are kept too, since a bind mount may show them inside it.
             immovable: protect_all(state.paths_to_secrets())?,
+            key_directory: match state.key_directory_entry() {
+                Some((parent, name)) => Some((protect(parent)?, name)),
+                None => None,
+            },
         })
     }
 
     /// How many descriptors the boundary holds.
     pub(super) fn descriptors(&self) -> usize {
-        self.hidden.len() + self.immovable.len()
+        self.hidden.len() + self.immovable.len() + usize::from(self.key_directory.is_some())
     }
 
     /// Whether `file` is reachable from `root` right now, by the kernel's path of it.
@@ -69,12 +76,19 @@ impl Boundary {
         }))
     }
 
-    /// Whether `name` is that of a state directory. Clients may not use the name even where no such
-    /// directory exists, or a client could plant a key of its own.
-    pub(super) fn is_reserved(name: Name) -> bool {
+    /// Whether `name` in `dir` is that of a state directory or of the key directory. Clients may not
+    /// use the name even where no such directory exists, or a client could plant a key of its own.
+    pub(super) fn is_reserved(&self, dir: &Inode, name: Name) -> bool {
         // Some file systems fold case.
-        let reserved = EXPORT_STATE_NAME.as_bytes();
-        name.as_bytes().eq_ignore_ascii_case(reserved)
+        let is_named = |reserved| name.as_bytes().eq_ignore_ascii_case(reserved);
+        is_named(EXPORT_STATE_NAME.as_bytes())
+            || self
+                .key_directory
+                .as_ref()
+                .is_some_and(|(parent, own_name)| {
+                    is_named(own_name.as_encoded_bytes())
+                        && fd::stat(dir).is_ok_and(|stat| numbers(&stat) == parent.numbers)
+                })
     }
 
     pub(super) fn is_hidden(&self, stat: &Statx) -> bool {
@@ -89,7 +103,7 @@ impl Boundary {
     pub(super) fn hides_entry(&self, dir: &Inode, name: Name, may_be_directory: bool) -> bool {
         // The entry may be the root of a mount that hangs, so that file system must not be asked.
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
-        Self::is_reserved(name)
+        self.is_reserved(dir, name)
             || may_be_directory
                 && self.hidden_in_export().next().is_some()
                 && rustix::fs::statx(dir, name.as_bytes(), flags, StatxFlags::INO)

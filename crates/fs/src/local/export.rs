@@ -215,7 +215,7 @@ impl LocalExport {
     /// Pins `name` in `dir`, unless it is one of the things that clients may not reach.
     /// A mount that is out of `scope` gives [`Error::CrossDevice`].
     pub(super) fn open_child(&self, dir: &Inode, name: Name, scope: Scope) -> Result<Found> {
-        if Boundary::is_reserved(name) {
+        if self.boundary.is_reserved(dir, name) {
             return Err(Error::AccessDenied);
         }
         let pinned = match scope {

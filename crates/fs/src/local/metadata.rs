@@ -9,7 +9,6 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::boundary::Boundary;
 use super::inode::{Inode, OpenDescription};
 use super::job::JobContext;
 use super::node::LocalNode;
@@ -30,7 +29,7 @@ impl JobContext<'_> {
         self.ensure_changeable(dir)?;
         ensure_valid(set)?;
         let (mode, mut rest) = new.initial_attributes(self.caller, set)?;
-        if Boundary::is_reserved(name) {
+        if self.export.boundary.is_reserved(&dir.inode, name) {
             return Err(Error::AccessDenied);
         }
         let flush = PendingFlush::directory(&dir.inode)?;

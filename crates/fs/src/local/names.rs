@@ -3,7 +3,6 @@
 use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
-use super::boundary::Boundary;
 use super::inode::{Found, Inode};
 use super::job::JobContext;
 use super::node::LocalNode;
@@ -47,7 +46,7 @@ impl JobContext<'_> {
 
     pub(super) fn add_name(&self, file: &LocalNode, dir: &LocalNode, name: Name) -> Result<()> {
         self.ensure_changeable(dir)?;
-        if Boundary::is_reserved(name) {
+        if self.export.boundary.is_reserved(&dir.inode, name) {
             return Err(Error::AccessDenied);
         }
         let flush = PendingFlush::directory(&dir.inode)?;

@@ -7,6 +7,7 @@ mod origin;
 mod running;
 mod shared;
 
+use std::ffi::OsString;
 use std::fs::{DirBuilder, File};
 use std::io;
 use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
@@ -138,9 +139,21 @@ impl StateDir {
         }
         secrets.extend(self.homes.iter().filter_map(|home| pin(&home.join("."))));
         if let Some(keys) = self.key_directory()? {
-            secrets.extend([".", "key"].iter().filter_map(|name| pin(&keys.join(name))));
+            // The key may be a symlink into a tree of dotfiles.
+            let real = |name| keys.join(name).canonicalize().ok();
+            secrets.extend(
+                [".", "key"]
+                    .into_iter()
+                    .filter_map(|name| pin(&real(name)?)),
+            );
         }
         Ok(secrets)
+    }
+
+    /// Pins the directory that holds the serving user's key directory, and returns that one's name.
+    pub(super) fn key_directory_entry(&self) -> Option<(OwnedFd, OsString)> {
+        let keys = flitfs_runtime::config_dir()?;
+        Some((pin(&keys.parent()?.join("."))?, keys.file_name()?.into()))
     }
 
     /// The directory with the serving user's key. If it would lie in the export, it is made now.
@@ -170,7 +183,8 @@ impl StateDir {
     pub(super) fn paths_to_secrets(&self) -> Vec<OwnedFd> {
         let mut paths = self.homes.clone();
         paths.extend(self.path().map(Path::to_owned));
-        paths.extend(flitfs_runtime::config_dir().filter(|keys| keys.exists()));
+        let keys = flitfs_runtime::config_dir().filter(|keys| keys.exists());
+        paths.extend(keys.map(|keys| keys.join("key")));
         let mut pinned = Vec::new();
         let mut links_left = SYMLINKS_MAX;
         while let Some(path) = paths.pop() {
