@@ -409,7 +409,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
     }
 
     fn reserve(&mut self, request: MemoryRequest<R::ReplyContext>) -> Result<(), Error> {
-        match self.memory.reserve(request, self.dispatcher.service) {
+        let has_account = |account| self.dispatcher.service.has_account(account);
+        match self.memory.reserve(request, has_account) {
             Some((request, grant)) => self.accept(request, grant),
             None => Ok(()),
         }

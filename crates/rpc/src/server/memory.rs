@@ -22,7 +22,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Limits;
 use super::calls::ReadyCall;
-use super::service::{Demand, Service};
+use super::service::Demand;
 use crate::memory_grant::{Allowance, MemoryGrant};
 use crate::transport::CallHead;
 
@@ -103,15 +103,22 @@ impl<'a, T> ConnectionMemory<'a, T> {
     /// Returns the call with its memory, or else keeps it for [`Self::poll_granted`].
     pub(super) fn reserve(
         &mut self,
-        request: MemoryRequest<T>,
-        service: &impl Service,
+        mut request: MemoryRequest<T>,
+        has_account: impl Fn(u64) -> bool,
     ) -> Option<(MemoryRequest<T>, MemoryGrant)> {
         let bytes = request.bytes();
         if let Some(grant) = self.allowance.try_take(bytes) {
             return Some((request, grant));
         }
-        let exists = |&key: &u64| self.shares.contains_key(&Some(key)) || service.has_account(key);
+        let exists = |&key: &u64| self.shares.contains_key(&Some(key)) || has_account(key);
         let account = request.demand().account.filter(exists);
+        // A wrapped call was fetched with memory of no account. It must not wait for more of that.
+        if let (None, MemoryRequest::Whole(call)) = (account, &mut request)
+            && !matches!(call.grant, MemoryGrant::None)
+        {
+            let grant = std::mem::replace(&mut call.grant, MemoryGrant::None);
+            return Some((request, grant));
+        }
         let new_share = || self.accounts.share(account);
         let share = self.shares.entry(account).or_insert_with(new_share);
         let received_bytes = request.received_bytes();
@@ -241,3 +248,33 @@ pub(super) fn running_bytes(buffer_bytes: usize, demand: Demand) -> usize {
 const ALLOWANCE_BYTES: usize = 64 * 1024;
 /// The memory of a call's future and of its entries in the queues.
 const OVERHEAD_BYTES: usize = 3 * 1024;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::server::authenticator::Incoming;
+
+    #[test]
+    fn a_call_that_holds_memory_of_no_account_never_waits_for_more_of_it() {
+        let accounts = Accounts::new(&Limits::default());
+        let mut memory = ConnectionMemory::new(&accounts, false);
+        let mut reserve = |grant| {
+            let call = ReadyCall {
+                incoming: Incoming::StartTls { xid: 0 },
+                message_bytes: 1 << 20,
+                demand: Demand {
+                    account: Some(1),
+                    ..Demand::UNKNOWN
+                },
+                reply_context: (),
+                grant,
+                must_retry_later: false,
+            };
+            let granted = memory.reserve(MemoryRequest::Whole(call), |_| false);
+            granted.map(|(_, grant)| grant)
+        };
+        let all = Vec::from_iter(std::iter::from_fn(|| reserve(MemoryGrant::None)));
+        assert!(all.len() > 1);
+        assert!(all.into_iter().all(|grant| reserve(grant).is_some()));
+    }
+}
