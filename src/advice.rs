@@ -61,7 +61,9 @@ pub(crate) fn advice(cause: &Cause) -> Option<String> {
             .into(),
         Cause::ReadOnly => "the server must allow writing (flitfs serve --rw, or `rw`)".into(),
         Cause::Denied(0) => {
-            "check the owner and mode on the server, which usually squashes root to nobody".into()
+            "check the owner and mode on the server, which usually squashes root to nobody; with a \
+             key or Kerberos, it decides who you are"
+                .into()
         }
         Cause::CreationRefused(_) => "call as the server's user (--uid), or have it take every \
              caller for its own user (flitfs serve --all-squash)"
@@ -71,7 +73,9 @@ pub(crate) fn advice(cause: &Cause) -> Option<String> {
             .into(),
         Cause::WrongSecurity { used, accepted } => {
             match accepted.iter().find(|&&flavor| flavor != Flavor::None) {
-                Some(flavor) if !accepted.contains(used) => format!("give --sec {flavor}"),
+                Some(flavor) if !accepted.contains(used) => {
+                    format!("give --sec {flavor}, and no --uid or --gid")
+                }
                 Some(_) => TLS_OPTIONS.into(),
                 None => format!("give --sec, or {TLS_OPTIONS}"),
             }
@@ -112,19 +116,22 @@ fn security_advice(error: &flitfs_rpc::Error) -> Option<&'static str> {
     };
     Some(match error {
         TlsDeclined | HandshakeAborted => {
-            "check that this is the right server, and that it has keys or a certificate (nfsd: tlshd)"
+            "check that this is the right server, and that it has keys or a certificate (nfsd: \
+             tlshd); --server-key and --tls-ca apply to every URL"
         }
         Tls(tls::Error::WrongName { .. }) => {
             "use one of those names in the URL, or issue the certificate again with this one"
         }
         Tls(tls::Error::UnknownIssuer) => "give --tls-ca the authority that has signed it",
+        Tls(tls::Error::Authority) => "name it in --tls-ca, or issue it again with CA:FALSE",
         Tls(tls::Error::Rejected(_)) => {
             "give --tls-cert a valid certificate from an authority that the server trusts"
         }
         Tls(tls::Error::KeysAndCertificates) => "give --tls-ca in place of --server-key",
         Tls(tls::Error::HandshakeRefused) => "if so, leave out --tls-ca",
         KerberosDeclined => {
-            "give it a keytab (flitfs serve --keytab; nfsd: gssproxy or rpc.svcgssd)"
+            "give it a keytab (flitfs serve --keytab; nfsd: gssproxy or rpc.svcgssd), or if it \
+             has keys, leave out --sec"
         }
         Kerberos(error) | TicketRejected(error) => error.kind().cure()?,
         _ => return None,

@@ -23,6 +23,7 @@ pub(super) struct Banner<'a> {
     pub(super) server: &'a Server,
     pub(super) announcement: Option<&'a Announcement>,
     pub(super) metrics: Option<SocketAddr>,
+    pub(super) certified_host: Option<String>,
 }
 
 impl Source {
@@ -56,7 +57,17 @@ impl Display for Banner<'_> {
         }
 
         let allowed = Vec::from_iter(self.args.allowed_networks());
-        let host = Host::new(self.server.addresses(), &allowed);
+        let mut host = Host::new(self.server.addresses(), &allowed);
+        // A certificate and a principal are for a name, and seldom for an address.
+        if let Some(name) = &self.certified_host {
+            host.name.clone_from(name);
+        } else if self.args.security.keytab.is_some() {
+            host.name = if host.is_loopback {
+                "localhost".into()
+            } else {
+                node_name()
+            };
+        }
         if let Some(key) = self.server.public_key() {
             return self.write_key_commands(f, &host, key);
         }
@@ -397,11 +408,7 @@ impl Host {
             name: match ip {
                 Some(IpAddr::V4(ip)) => ip.to_string(),
                 Some(IpAddr::V6(ip)) => format!("[{ip}]"),
-                None => rustix::system::uname()
-                    .nodename()
-                    .to_bytes()
-                    .escape_ascii()
-                    .to_string(),
+                None => node_name(),
             },
             is_loopback: ip.is_some_and(|ip| ip.is_loopback()),
         }
@@ -426,6 +433,11 @@ impl Host {
         };
         mount.command()
     }
+}
+
+fn node_name() -> String {
+    let system = rustix::system::uname();
+    system.nodename().to_bytes().escape_ascii().to_string()
 }
 
 fn write_unreachable(f: &mut Formatter, clients: &[impl Display]) -> fmt::Result {

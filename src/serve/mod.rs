@@ -58,7 +58,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let (builder, tls) =
         args.security
             .apply(args.builder(), args.requires_keys(), has_exports_file)?;
-    if !has_exports_file {
+    if let Some(directory) = &args.dir {
+        args.security.check_unserved(directory)?;
         // Report bad options before the state directory is made. The back end is not open yet, so
         // assume that it can act as any user.
         let lenient = builder.clone().acts_as_caller(true);
@@ -84,6 +85,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             server: &server,
             announcement: announcement.as_ref(),
             metrics,
+            certified_host: tls.as_ref().and_then(|tls| tls.host()),
         }
         .to_string(),
     );

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use flitfs_server::gss::Keytab;
 use flitfs_server::tls::{self, PublicKey};
 use flitfs_server::{Builder, Flavor, User, XprtSec};
@@ -28,7 +28,7 @@ pub(super) struct SecurityArgs {
     /// Verify clients' certificates against the authorities in this PEM file
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_ca: Option<PathBuf>,
-    /// Accept only these kinds of connection [default: tls:mtls with --tls-cert, otherwise none]
+    /// Accept only these kinds of connection [default: mtls with --tls-ca, tls with only --tls-cert, otherwise none]
     #[arg(long, value_name = "none|tls|mtls:...", value_delimiter = ':', value_parser = xprtsec, conflicts_with = "exports")]
     xprtsec: Vec<XprtSec>,
     /// Serve Kerberos with the keys of nfs/HOST in this file [default with --exports: /etc/krb5.keytab, if it has any]
@@ -70,6 +70,19 @@ impl SecurityArgs {
         Ok((builder, tls))
     }
 
+    /// Fails if clients of `directory` could get at the server's own secrets.
+    pub(super) fn check_unserved(&self, directory: &Path) -> Result<()> {
+        for secret in self.tls_key.iter().chain(&self.keytab) {
+            if let (Ok(real), Ok(directory)) = (secret.canonicalize(), directory.canonicalize()) {
+                ensure!(
+                    !real.starts_with(directory),
+                    "{secret:?} is in the directory to be served, where clients could read it; move it"
+                );
+            }
+        }
+        Ok(())
+    }
+
     fn certificate(&self) -> Result<Option<tls::Server>> {
         let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else {
             return Ok(None);
@@ -87,7 +100,9 @@ impl SecurityArgs {
         let Some(path) = &self.keytab else {
             let system = Path::new(SYSTEM_KEYTAB);
             let system = (replaces_nfsd && system.exists()).then(|| Keytab::open(system, SERVICE));
-            return Ok(system.and_then(Result::ok));
+            // Many a machine has a keytab only for logins.
+            let explain = |error: &_| tracing::debug!("not using {SYSTEM_KEYTAB}: {error}");
+            return Ok(system.and_then(|keytab| keytab.inspect_err(explain).ok()));
         };
         let keytab = Keytab::open(path, SERVICE);
         Ok(Some(keytab.with_context(|| {

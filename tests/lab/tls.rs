@@ -17,7 +17,7 @@ lab_tests! {
     fn linux_mounts_with_tls_and_mtls() {
         let lab = Lab::take(Link::TCP);
         let _tlshd = Tlshd::start(&lab);
-        let arguments = format!("{HOST_CERTIFICATE} {AUTHORITY}");
+        let arguments = format!("{HOST_CERTIFICATE} {AUTHORITY} --xprtsec tls:mtls");
         let mut server = Server::start_with(&lab, User::Ordinary, &arguments);
         let export = server.export();
         let locally = |script: &str| host_script(&export, script);

@@ -22,7 +22,8 @@ pub(crate) const VERSIONS: [&str; 3] = ["3", "4.1", "4.2"];
 pub(crate) struct Server {
     process: Option<KillOnDrop>,
     wrapper: &'static [&'static str],
-    has_keys: bool,
+    /// The options for keys.
+    pub(crate) key_options: Vec<String>,
     /// What the ready file says.
     ports: serde_json::Value,
     home: TempDir,
@@ -35,24 +36,39 @@ impl Server {
 
     /// `wrapper` is a command such as `prlimit`, which execs the words after it.
     pub(crate) fn start_under(wrapper: &'static [&'static str]) -> Self {
-        Self::new(wrapper, false)
+        let mut server = Self::new(wrapper);
+        server.restart();
+        server
     }
 
-    /// A server that admits only its own key, which its mounts share, and lets them use RDMA.
+    /// A server that admits its own key and that of `colleague`, and lets them use RDMA.
     pub(crate) fn start_with_keys() -> Self {
-        Self::new(&[], true)
+        let mut server = Self::new(&[]);
+        let mut key = server.flitfs("colleague");
+        let ids = (
+            rustix::process::geteuid().as_raw(),
+            rustix::process::getegid().as_raw(),
+        );
+        let allowed = format!(
+            "--allow-key={}={}:{}",
+            key.arg("key").succeeds().trim(),
+            ids.0,
+            ids.1
+        );
+        server.key_options = vec![allowed, "--clear-rdma".into()];
+        server.restart();
+        server
     }
 
-    fn new(wrapper: &'static [&'static str], has_keys: bool) -> Self {
-        let mut server = Self {
+    fn new(wrapper: &'static [&'static str]) -> Self {
+        let server = Self {
             process: None,
             wrapper,
-            has_keys,
+            key_options: Vec::new(),
             ports: serde_json::Value::Null,
             home: public_dir(),
         };
         fs::create_dir(server.export()).unwrap();
-        server.restart();
         server
     }
 
@@ -68,16 +84,49 @@ impl Server {
 
     /// Mounts over TCP, unless the further `options` of `flitfs mount` name a transport.
     pub(crate) fn mount(&self, version: &str, options: &str) -> Mount {
-        let [tcp, rdma, udp] = ["tcp_port", "rdma_port", "udp_port"].map(|it| self.port(it));
-        let options = format!("--rdma-port {rdma} --udp-port {udp} {options}");
-        Mount::with_command(self.flitfs(&[]), tcp, version, &options)
+        self.mount_as("me", version, options)
     }
 
-    /// The command, with the keys of this server's user.
-    pub(crate) fn flitfs(&self, wrapper: &[&str]) -> Command {
-        let mut command = wrapped(wrapper, flitfs_path!());
-        command.env("XDG_CONFIG_HOME", self.home.path());
+    /// Like [`Self::mount`], with the key of `user`.
+    pub(crate) fn mount_as(&self, user: &str, version: &str, options: &str) -> Mount {
+        let [tcp, rdma, udp] = ["tcp_port", "rdma_port", "udp_port"].map(|it| self.port(it));
+        let options = format!("--rdma-port {rdma} --udp-port {udp} {options}");
+        Mount::with_command(self.flitfs(user), tcp, version, &options)
+    }
+
+    /// The command, with the key of `user`. The server has that of `me`.
+    pub(crate) fn flitfs(&self, user: &str) -> Command {
+        let mut command = flitfs!();
+        command.env("XDG_CONFIG_HOME", self.home.path().join(user));
         command
+    }
+
+    /// Kills the server, and starts another user's on its RDMA ports.
+    pub(crate) fn replace_rdma_by_stranger(&mut self) -> KillOnDrop {
+        self.kill();
+        let dir = self.home.path().join("stranger");
+        fs::create_dir_all(dir.join("export")).unwrap();
+        let mut command = flitfs!();
+        command
+            .args("serve export --state-dir state --ready-file ready --port 0".split(' '))
+            .args("--transport tcp,roce --capture capture".split(' '))
+            .arg(format!("--rdma-port={}", self.port("rdma_port")))
+            .arg(format!("--udp-port={}", self.port("udp_port")))
+            .current_dir(&dir)
+            .stderr(Stdio::null());
+        let mut process = KillOnDrop::spawn(&mut command);
+        eventually(|| {
+            if process.try_wait().unwrap().is_some() {
+                process = KillOnDrop::spawn(&mut command);
+            }
+            dir.join("ready").exists().then_some(())
+        });
+        process
+    }
+
+    /// All that has reached the server of [`Self::replace_rdma_by_stranger`].
+    pub(crate) fn strangers_capture(&self) -> Vec<u8> {
+        fs::read(self.home.path().join("stranger/capture")).unwrap()
     }
 
     /// As `kill -9` does.
@@ -90,8 +139,9 @@ impl Server {
         self.kill();
         let ready = self.home.path().join("ready");
         _ = fs::remove_file(&ready);
-        let mut command = self.flitfs(self.wrapper);
+        let mut command = wrapped(self.wrapper, flitfs_path!());
         command
+            .env("XDG_CONFIG_HOME", self.home.path().join("me"))
             .args("serve export --rw --no-root-squash --state-dir state".split(' '))
             .args("--ready-file ready --metrics 127.0.0.1:0 --transport tcp,roce".split(' '))
             .args(["--lease-seconds", LEASE_SECONDS])
@@ -101,10 +151,7 @@ impl Server {
             .current_dir(&self.home)
             .stdout(Stdio::null())
             .stderr(append_to(&self.home.path().join("log")));
-        if self.has_keys {
-            let key = self.flitfs(&[]).arg("key").succeeds();
-            command.args(["--allow-key", key.trim(), "--clear-rdma"]);
-        }
+        command.args(&self.key_options);
         let mut process = KillOnDrop::spawn(&mut command);
         self.ports = eventually(|| {
             // Another test's connection may have one of the ports for a while.
@@ -213,7 +260,7 @@ impl Mount {
         Python::start(&self.dir())
     }
 
-    fn log(&self) -> String {
+    pub(crate) fn log(&self) -> String {
         fs::read_to_string(self.home.path().join("log")).unwrap()
     }
 }

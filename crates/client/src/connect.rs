@@ -108,7 +108,11 @@ impl ConnectedServer {
         mount.map_err(|cause| discovery.best_error(cause))
     }
 
+    /// Whether `url` leads to this server, and needs no proof of it that we have not had.
     pub(crate) async fn is_named_by(&self, url: &Url) -> bool {
+        if !self.dialer.security.serves_for(url, self.options()) {
+            return false;
+        }
         let addrs = addresses(url).await;
         addrs.is_ok_and(|addrs| addrs.contains(&self.addr()))
     }

@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flitfs_nfs::listeners::{self, Listener};
 use flitfs_rpc as rpc;
-use flitfs_rpc::client::{Client, Config, Padding, ReplySize};
+use flitfs_rpc::client::{Client, Config, Padding};
 use flitfs_runtime::canonical;
 use rustix::process;
 use tracing::debug;
 
-use crate::connection::{CallbackDispatcher, Connection, decode};
+use crate::connection::{CallbackDispatcher, Connection};
+use crate::control::ControlConnection;
 use crate::credential::Credential;
 use crate::mtu::MtuWatch;
 use crate::security::Security;
@@ -77,7 +77,9 @@ impl Dialer {
         }
         let mut control = None;
         if transport != Transport::Tcp && self.security.has_tls() {
-            control = Some(self.control(transport, &mut addr, &mut config).await?);
+            let connection = self.control(transport).await?;
+            control = Some(connection.tls.clone());
+            config.control = Some(Arc::new(connection));
         }
         let callbacks = control
             .as_ref()
@@ -113,38 +115,18 @@ impl Dialer {
         }
     }
 
-    /// Makes the TLS connection that an RDMA connection in clear text needs beside it, and sets the
-    /// ports at which the server says that it takes `transport`.
-    async fn control(
-        &self,
-        transport: Transport,
-        addr: &mut SocketAddr,
-        config: &mut Config,
-    ) -> Result<Connection, Cause> {
+    /// Fails unless both ends allow `transport` in clear text.
+    async fn control(&self, transport: Transport) -> Result<ControlConnection, Cause> {
         let has_keys = self.security.own_key().is_some();
         if !(has_keys && self.options.clear_rdma) {
             return Err(Cause::RdmaLacksTls { has_keys });
         }
-        let control = self
-            .connect(
-                self.addr,
-                self.config(Transport::Tcp, CONNECT_TIMEOUT),
-                Transport::Tcp,
-                Arc::default(),
-            )
+        let config = self.config(Transport::Tcp, CONNECT_TIMEOUT);
+        let tls = self
+            .connect(self.addr, config, Transport::Tcp, Arc::default())
             .await?;
-        let reply = control.send(&listeners::List, ReplySize::new(0)).await;
-        let reply = reply.map_err(|error| control.error_cause(error))?;
-        let mut listeners = decode::<Vec<Listener>>(&reply)?.into_iter();
-        let listener = listeners.find(|it| it.provider == transport.to_string().as_bytes());
-        let listener = listener.ok_or(Cause::NoClearRdma(transport))?;
-        let port =
-            |port| u16::try_from(port).map_err(|_| Cause::Protocol("it names no valid port"));
-        addr.set_port(port(listener.port)?);
-        if let Some(udp_port) = listener.udp_port {
-            config.udp_port = port(udp_port)?;
-            config.opa.udp_port = config.udp_port;
-        }
+        let control = ControlConnection { tls, transport };
+        control.ports().await?;
         Ok(control)
     }
 
@@ -199,6 +181,7 @@ impl Dialer {
     fn config(&self, transport: Transport, wait_max: Duration) -> Config {
         Config {
             callbacks: None,
+            control: None,
             has_own_thread: self.options.connections > 1,
             transport: transport.to_rpc(),
             tls: self.security.tls_config(&self.options),

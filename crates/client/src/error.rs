@@ -279,6 +279,16 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Whether the call failed only for want of a ticket or a key that the server accepts. It may
+    /// then succeed later, unchanged.
+    pub fn lacks_credentials(&self) -> bool {
+        use rpc::Error::{Kerberos, KerberosDeclined, TicketRejected};
+        matches!(
+            self,
+            Self::KeyRefused(_) | Self::Rpc(Kerberos(_) | KerberosDeclined | TicketRejected(_))
+        )
+    }
+
     /// The nearest of the standard library's kinds.
     pub fn kind(&self) -> ErrorKind {
         match self {

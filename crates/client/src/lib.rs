@@ -40,6 +40,7 @@ mod client;
 mod connect;
 mod connection;
 mod connection_set;
+mod control;
 mod cookie;
 mod copy;
 mod credential;

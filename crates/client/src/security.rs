@@ -65,7 +65,9 @@ impl Security {
                 let directory = options.key_directory.as_ref();
                 let known = directory.map(|it| it.known_server(url.host(), url.port()));
                 let known = known.transpose()?.flatten();
-                if known.is_some() || options.server_key.is_some() {
+                if known.is_some() && is_kerberos {
+                    return invalid("the server is known by a key, and so has no Kerberos");
+                } else if known.is_some() || options.server_key.is_some() {
                     security.use_keys(options, known)?;
                 }
             }
@@ -107,14 +109,26 @@ impl Security {
         let directory = options.key_directory.clone().ok_or_else(no_home)?;
         let key = directory.key()?;
         let own = key.public();
-        let trusted = [known.unwrap_or(own)].into_iter().chain(options.server_key);
-        self.tls = Some(tls::Client::with_key(&key, trusted.collect()));
+        let trusted = match (options.server_key, known) {
+            (Some(named), Some(known)) if known != own => vec![named],
+            (Some(named), _) => vec![named, own],
+            (None, known) => vec![known.unwrap_or(own)],
+        };
+        self.tls = Some(tls::Client::with_key(&key, trusted));
         self.keys = Some(Keys {
             directory,
             own,
             known,
         });
         Ok(())
+    }
+
+    /// Whether a connection with this security may stand in for one to `url`. A key, a certificate
+    /// and a ticket each prove a server under one host name only.
+    pub(crate) fn serves_for(&self, url: &Url, options: &Options) -> bool {
+        let is_plain = |it: &Self| !it.has_tls() && it.flavor == Flavor::Sys;
+        url.host() == self.host
+            || is_plain(self) && Self::new(url, options).is_ok_and(|it| is_plain(&it))
     }
 
     /// Records the key that the server has just proved to hold, unless it is known by that already.

@@ -14,6 +14,7 @@ use crate::error::{Error, FileError};
 use crate::provider::PROVIDER;
 
 /// The certificates that an end trusts.
+#[derive(Debug)]
 pub(crate) struct Authorities {
     pub(crate) certificates: Vec<CertificateDer<'static>>,
     pub(crate) roots: Arc<RootCertStore>,
@@ -58,6 +59,14 @@ pub(crate) fn read_identity(chain: &Path, key: &Path) -> Result<Arc<SingleCertAn
             "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519",
         )),
     }
+}
+
+/// The first host that the first certificate of `chain` names in full.
+pub(crate) fn first_host(chain: &Path) -> Option<String> {
+    let certificates = read_certificates(chain).ok()?;
+    let own = webpki::EndEntityCert::try_from(&certificates[0]).ok()?;
+    let mut names = own.valid_dns_names();
+    names.find(|name| !name.contains('*')).map(Into::into)
 }
 
 fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> {

@@ -54,15 +54,17 @@ impl KeyDirectory {
 
     /// The key that the server at `host` and `port` is known to have.
     ///
-    /// A directory that the user cannot enter holds none of their servers. One that they cannot
-    /// read for another reason is an error, since the server might be in it.
+    /// Another user's closed directory holds none of this user's servers. Any other failure to read
+    /// is an error, since the server might be there.
     pub fn known_server(&self, host: &str, port: u16) -> Result<Option<PublicKey>, FileError> {
         use ErrorKind::{NotADirectory, NotFound, PermissionDenied};
 
         let path = self.known_server_path(host, port);
         let text = match fs::read_to_string(&path) {
             Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(None),
-            Err(error) if error.kind() == PermissionDenied && !path.exists() => return Ok(None),
+            Err(error) if error.kind() == PermissionDenied && is_closed_by_other_user(&path) => {
+                return Ok(None);
+            }
             text => text.map_err(FileError::at(&path))?,
         };
         let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
@@ -94,6 +96,12 @@ impl KeyDirectory {
             .replace('/', "%2f");
         self.0.join("known_servers").join(format!("{host}:{port}"))
     }
+}
+
+/// Whether the last directory that can be reached on the way to `path` belongs to somebody else.
+fn is_closed_by_other_user(path: &Path) -> bool {
+    let reached = path.ancestors().find_map(|it| it.metadata().ok());
+    reached.is_some_and(|it| it.is_dir() && it.uid() != rustix::process::geteuid().as_raw())
 }
 
 fn read_private(path: &Path) -> io::Result<Vec<u8>> {

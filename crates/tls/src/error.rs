@@ -31,6 +31,9 @@ pub enum Error {
     /// No trusted authority has signed the peer's certificate.
     #[error("the certificate is signed by no authority that is trusted")]
     UnknownIssuer,
+    /// The peer shows the certificate of an authority, and not of a trusted one.
+    #[error("the certificate is that of an authority, which is not trusted itself")]
+    Authority,
     /// The peer's certificate is not valid at this time.
     #[error("the certificate has expired or is not valid yet; renew it, or set this host's clock")]
     Expired,
@@ -65,7 +68,7 @@ impl Error {
                 }
                 match inner.downcast_ref() {
                     Some(webpki::Error::UnsupportedCertVersion) => Self::Version1,
-                    Some(webpki::Error::CaUsedAsEndEntity) => Self::UnknownIssuer,
+                    Some(webpki::Error::CaUsedAsEndEntity) => Self::Authority,
                     _ => Self::Other(format!("the certificate is not valid: {inner}")),
                 }
             }
@@ -74,7 +77,7 @@ impl Error {
                 presented,
             }) => Self::WrongName {
                 expected: expected.to_str().into(),
-                presented,
+                presented: presented.iter().map(|name| bare_name(name)).collect(),
             },
             InvalidCertificate(UnknownIssuer | BadSignature) => Self::UnknownIssuer,
             InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. }) => Self::Expired,
@@ -94,6 +97,12 @@ impl Error {
             error => Self::Other(error.to_string()),
         }
     }
+}
+
+/// webpki writes a name as `DnsName("host")` or `IpAddress(192.0.2.1)`.
+fn bare_name(name: &str) -> String {
+    let inner = name.split_once('(').map_or(name, |(_, inner)| inner);
+    inner.trim_matches(['"', ')']).into()
 }
 
 fn describe_names(names: &[String]) -> String {

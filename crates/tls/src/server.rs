@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rustls::ServerConfig;
 use rustls::server::{AlwaysResolvesServerRawPublicKeys, UnbufferedServerConnection};
 
-use crate::certificates::{Authorities, read_identity};
+use crate::certificates::{Authorities, first_host, read_identity};
 use crate::error::{Error, FileError};
 use crate::key::{PrivateKey, PublicKey};
 use crate::provider::{ALPN, server_builder};
@@ -71,6 +71,14 @@ impl Server {
         match self.source {
             Source::Key(key) => Some(key),
             Source::Files(_) => None,
+        }
+    }
+
+    /// A host name that the server's certificate is valid for.
+    pub fn host(&self) -> Option<String> {
+        match &self.source {
+            Source::Key(_) => None,
+            Source::Files(files) => first_host(&files.chain),
         }
     }
 

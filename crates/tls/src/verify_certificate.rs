@@ -1,8 +1,9 @@
 //! Checking a peer's certificate.
 //!
-//! This is rustls's check with one addition. `openssl req -x509` marks a self-signed certificate as
+//! This is rustls's check with two additions. `openssl req -x509` marks a self-signed certificate as
 //! an authority, and rustls lets no authority be a peer. Linux's `tlshd` does, so such a certificate
-//! is accepted if it is itself among the trusted ones.
+//! is accepted if it is itself among the trusted ones. And a certificate may be meant for RPC alone,
+//! in place of the web (RFC 9289 §5.2.1.1).
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, OtherError, SignatureScheme,
 };
+use webpki::{EndEntityCert, KeyUsage};
 
 use crate::certificates::Authorities;
 use crate::provider::PROVIDER;
@@ -23,24 +25,26 @@ type Verified<T> = Result<T, rustls::Error>;
 #[derive(Debug)]
 pub(crate) struct CertificateVerifier<V: ?Sized> {
     standard: Arc<V>,
-    trusted: Vec<CertificateDer<'static>>,
+    authorities: Authorities,
 }
 
 pub(crate) fn server_verifier(authorities: Authorities) -> Arc<dyn ServerCertVerifier> {
-    let standard = WebPkiServerVerifier::builder_with_provider(authorities.roots, PROVIDER.clone());
+    let standard =
+        WebPkiServerVerifier::builder_with_provider(authorities.roots.clone(), PROVIDER.clone());
     Arc::new(CertificateVerifier {
         standard: standard.build().expect("there is an authority"),
-        trusted: authorities.certificates,
+        authorities,
     })
 }
 
 /// A client need not show a certificate. Each export says whether that is enough.
 pub(crate) fn client_verifier(authorities: Authorities) -> Arc<dyn ClientCertVerifier> {
-    let standard = WebPkiClientVerifier::builder_with_provider(authorities.roots, PROVIDER.clone());
+    let standard =
+        WebPkiClientVerifier::builder_with_provider(authorities.roots.clone(), PROVIDER.clone());
     let standard = standard.allow_unauthenticated().clear_root_hint_subjects();
     Arc::new(CertificateVerifier {
         standard: standard.build().expect("there is an authority"),
-        trusted: authorities.certificates,
+        authorities,
     })
 }
 
@@ -53,7 +57,29 @@ impl<V: ?Sized> CertificateVerifier<V> {
             return false;
         };
         matches!(inner.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
-            && self.trusted.iter().any(|trusted| trusted == shown)
+            && self
+                .authorities
+                .certificates
+                .iter()
+                .any(|trusted| trusted == shown)
+    }
+
+    /// Whether `shown` is valid for the key purpose with this `oid`.
+    fn is_valid_for(
+        &self,
+        oid: &'static [u8],
+        shown: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> bool {
+        let algorithms = PROVIDER.signature_verification_algorithms.all;
+        let roots = &self.authorities.roots.roots;
+        let usage = KeyUsage::required_if_present(oid);
+        EndEntityCert::try_from(shown).is_ok_and(|shown| {
+            shown
+                .verify_for_usage(algorithms, roots, intermediates, now, usage, None, None)
+                .is_ok()
+        })
     }
 }
 
@@ -70,7 +96,10 @@ impl ServerCertVerifier for CertificateVerifier<WebPkiServerVerifier> {
             .standard
             .verify_server_cert(shown, intermediates, name, ocsp, now)
         {
-            Err(error) if self.is_trusted_itself(shown, &error) => {
+            Err(error)
+                if self.is_trusted_itself(shown, &error)
+                    || self.is_valid_for(RPC_TLS_SERVER, shown, intermediates, now) =>
+            {
                 verify_server_name(&shown.try_into()?, name)?;
                 Ok(ServerCertVerified::assertion())
             }
@@ -119,7 +148,10 @@ impl ClientCertVerifier for CertificateVerifier<dyn ClientCertVerifier> {
         now: UnixTime,
     ) -> Verified<ClientCertVerified> {
         match self.standard.verify_client_cert(shown, intermediates, now) {
-            Err(error) if self.is_trusted_itself(shown, &error) => {
+            Err(error)
+                if self.is_trusted_itself(shown, &error)
+                    || self.is_valid_for(RPC_TLS_CLIENT, shown, intermediates, now) =>
+            {
                 Ok(ClientCertVerified::assertion())
             }
             verified => verified,
@@ -150,3 +182,7 @@ impl ClientCertVerifier for CertificateVerifier<dyn ClientCertVerifier> {
         self.standard.supported_verify_schemes()
     }
 }
+
+/// id-kp-rpcTLSClient and id-kp-rpcTLSServer, 1.3.6.1.5.5.7.3.33 and 34.
+const RPC_TLS_CLIENT: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 33];
+const RPC_TLS_SERVER: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 34];

@@ -77,3 +77,17 @@ fn a_damaged_entry_is_an_error_and_not_an_unknown_server() {
         assert!(error.to_string().contains(FILES[1]), "{error}");
     }
 }
+
+#[test]
+fn a_closed_directory_of_the_users_own_does_not_make_a_server_unknown() {
+    let (copy, directory) = keys_1(str::to_owned);
+    let chmod = |mode| {
+        let servers = copy.path().join("known_servers");
+        fs::set_permissions(servers, PermissionsExt::from_mode(mode)).unwrap();
+    };
+    chmod(0o600);
+    let known = directory.known_server("node1.example", 2049);
+    chmod(0o700);
+    // Root reads it all the same, and anybody else gets an error.
+    assert!(!matches!(known, Ok(None)));
+}

@@ -61,7 +61,7 @@ fn serve(home: &Home, options: &str) -> crate::home::Server {
 #[test]
 fn a_directory_with_a_certificate_is_served_over_tls_alone() {
     let (home, _) = certified_home();
-    let _server = serve(&home, "--tls-ca ca.pem");
+    let _server = serve(&home, "--tls-ca ca.pem --xprtsec tls:mtls");
     assert_eq!(home.ports()[1], None);
     assert_contains(&home.read("log"), &["xprtsec=tls", "--tls-ca FILE"]);
     for options in ["--tls-ca ca.pem --nfs-version 3", "--tls-ca ca.pem", CLIENT] {
@@ -89,7 +89,7 @@ fn mtls_takes_only_a_certificate_from_the_servers_authority() {
         "client.example",
         4000,
     );
-    let _server = serve(&home, "--tls-ca ca.pem --xprtsec mtls");
+    let _server = serve(&home, "--tls-ca ca.pem");
     home.client("me", &format!("ls @/ {CLIENT}")).succeeds();
     assert_contains(
         &home.client("me", "ls @/ --tls-ca ca.pem").fails(),
@@ -118,17 +118,14 @@ fn each_fault_of_the_servers_certificate_is_named_and_sighup_mends_it() {
     reload();
     assert_contains(
         &list().fails(),
-        &["not for localhost", "elsewhere.example", "in the URL"],
+        &["not for localhost", "are elsewhere.example;", "in the URL"],
     );
     issue(&home, &issuer, "server", "localhost", 2001);
     reload();
     assert_contains(&list().fails(), &["has expired", "clock"]);
     authority(&home, "server");
     reload();
-    assert_contains(
-        &list().fails(),
-        &["no authority that is trusted", "--tls-ca"],
-    );
+    assert_contains(&list().fails(), &["not trusted itself", "--tls-ca"]);
     home.client("me", "ls @/ --tls-ca server.pem").succeeds();
 
     issue(&home, &issuer, "server", "localhost", 4000);
@@ -178,4 +175,39 @@ fn a_demand_that_nobody_could_meet_is_reported() {
     let options = "--exports exports --tls-cert server.pem --tls-key server.key";
     let _server = home.serve_as("other", options).unwrap();
     assert_contains(&home.read("log"), &["cannot be used", "add --tls-ca"]);
+}
+
+#[test]
+fn certificates_may_be_meant_for_rpc_alone_and_prove_only_their_own_host() {
+    let (home, issuer) = certified_home();
+    for (name, purpose) in [("client", 33), ("server", 34)] {
+        let mut params = CertificateParams::new(["localhost".into()]).unwrap();
+        let purpose = rcgen::ExtendedKeyUsagePurpose::Other(vec![1, 3, 6, 1, 5, 5, 7, 3, purpose]);
+        params.extended_key_usages = vec![purpose];
+        let key = KeyPair::generate().unwrap();
+        write(
+            &home,
+            name,
+            &params.signed_by(&key, &issuer).unwrap().pem(),
+            &key,
+        );
+    }
+    let _server = serve(&home, "--tls-ca ca.pem --listen 127.0.0.1");
+    assert_contains(&home.read("log"), &["flitfs ls nfs://localhost:"]);
+    home.client("me", &format!("cp @/data @/copy {CLIENT}"))
+        .succeeds();
+    let alias = format!("nfs://127.0.0.1:{}", home.port("tcp_port"));
+    let said = home
+        .client("me", &format!("cp @/data {alias}/other {CLIENT}"))
+        .fails();
+    assert_contains(&said, &["not for 127.0.0.1"]);
+}
+
+#[test]
+fn a_directory_that_holds_the_servers_private_key_is_not_served() {
+    let (home, _) = certified_home();
+    let key = format!("{}/server.key", crate::home::EXPORT);
+    fs::rename(home.path("server.key"), home.path(&key)).unwrap();
+    let said = home.serve_as("me", &format!("--tls-cert server.pem --tls-key {key}"));
+    assert_contains(&said.unwrap_err(), &["clients could read it"]);
 }

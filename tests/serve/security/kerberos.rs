@@ -80,8 +80,7 @@ fn each_flavor_carries_data_over_tcp_and_rdma() {
                 .copies_both_ways(|line| realm.client(line), &options);
         }
     }
-    let probe =
-        format!("probe @/data --sec krb5p --rdma-port {rdma} --udp-port {udp} --transport iwarp");
+    let probe = format!("probe @/data --rdma-port {rdma} --udp-port {udp} --transport iwarp");
     assert_contains(&realm.client(&probe).succeeds(), &["sec=krb5p"]);
 }
 
@@ -219,6 +218,33 @@ fn a_copy_outlives_a_restart_that_loses_its_context() {
         .serve_again(port, |port| realm.serve_under(&[], port));
     let rest = cat.wait_with_output().unwrap();
     assert!(rest.status.success() && rest.stdout == data[1..]);
+}
+
+#[test]
+#[ignore = "needs MIT's KDC"]
+fn mount_tells_nothing_of_an_exports_names_to_an_unproved_user() {
+    let realm = Realm::start();
+    fs::create_dir(realm.home.path(EXPORT).join("dir")).unwrap();
+    let _server = realm.serve("");
+    let status = |path: &str| {
+        let call = flitfs_rpc::CallHeader {
+            xid: 1,
+            procedure: crate::raw_rpc::procedure::<flitfs_nfs::mount::Mount>(),
+            credential: crate::nfs3_client::root_credential(),
+        };
+        let mut message = flitfs_xdr::Encode::to_message(&call);
+        message.put(path.as_bytes());
+        let mut stream = connect(realm.home.port("tcp_port"));
+        stream
+            .write_all(&record(&message.into_bytes().unwrap()))
+            .unwrap();
+        read_record(&stream).unwrap()[27]
+    };
+    const ACCES: u8 = 13;
+    assert_eq!(
+        ["/", "/dir", "/data", "/missing"].map(status),
+        [0, ACCES, ACCES, ACCES]
+    );
 }
 
 #[test]

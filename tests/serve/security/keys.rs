@@ -259,6 +259,8 @@ fn a_known_server_that_declines_tls_or_shows_another_key_is_not_used() {
     });
     home.client("me", &named).succeeds();
     assert_eq!(fs::read_to_string(file).unwrap(), format!("{shown}\n"));
+    let newer = format!("ls @/ --server-key {}", home.key_of("new"));
+    assert_contains(&home.client("me", &newer).fails(), &[&shown]);
 }
 
 #[test]
@@ -280,6 +282,25 @@ fn no_capture_of_a_keyed_copy_holds_the_file_or_its_name() {
         // A longer text than the name itself, which chance would put somewhere.
         assert!(!capture.windows(8).any(|it| it == b"\0\0\0\x04data"));
     }
+}
+
+#[test]
+fn a_key_stays_hidden_behind_a_symlink_and_when_its_directory_is_replaced() {
+    let home = home();
+    let config = format!("{EXPORT}/.config");
+    home.key_of(&config);
+    let keys = home.keys_of(&config).path().to_owned();
+    let dotfile = home.path(EXPORT).join("dotfile");
+    fs::rename(keys.join("key"), &dotfile).unwrap();
+    std::os::unix::fs::symlink(dotfile, keys.join("key")).unwrap();
+    let _server = home.serve_as(&config, "--rw --no-root-squash").unwrap();
+    home.client("me", "cat @/dotfile").fails();
+
+    fs::rename(&keys, home.path("old-keys")).unwrap();
+    home.client("me", "mkdir @/.config/flitfs").fails();
+    home.key_of(&config);
+    home.client("me", "cat @/.config/flitfs/key").fails();
+    home.client("me", "mkdir @/flitfs").succeeds();
 }
 
 #[test]

@@ -68,11 +68,15 @@ pub(super) fn security_fault(cause: &Cause) -> Option<Fault> {
     use rpc::Error::{
         Altered, HandshakeAborted, Kerberos, KerberosDeclined, TicketRejected, Tls, TlsDeclined,
     };
+    use rpc::gss::ErrorKind::{NoCredentials, NoLibrary};
     Some(match cause {
         Cause::WrongSecurity {
             used: Flavor::Sys,
             accepted,
         } if !accepted.is_empty() && !accepted.contains(&Flavor::Sys) => Fault::NeedsKerberos,
+        Cause::Rpc(Kerberos(error)) if matches!(error.kind(), NoCredentials | NoLibrary) => {
+            Fault::NeedsKerberos
+        }
         Cause::WrongSecurity { .. } => Fault::WrongSecurity,
         Cause::NeedsKey
         | Cause::KeyRefused(_)

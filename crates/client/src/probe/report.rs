@@ -306,6 +306,23 @@ impl Checklist {
         self.0.push(check);
     }
 
+    pub(super) fn append(&mut self, later: Self) {
+        self.0.extend(later.0);
+    }
+
+    /// The refusal of a flavor, if a check has met one.
+    pub(super) fn wrong_security(&self) -> Option<Cause> {
+        self.0
+            .iter()
+            .find_map(|check| match check.error.as_deref()? {
+                Cause::WrongSecurity { used, accepted } => Some(Cause::WrongSecurity {
+                    used: *used,
+                    accepted: accepted.clone(),
+                }),
+                _ => None,
+            })
+    }
+
     /// Records later evidence for a step. It replaces a skip, and a failure replaces anything.
     pub(super) fn update(&mut self, check: Check) {
         match self.0.iter_mut().find(|known| known.step == check.step) {

@@ -32,7 +32,7 @@ pub(super) const STEPS: &[Step] = &[
 impl Target {
     pub(super) async fn examine(probe: &Probe, checklist: &mut Checklist) -> Option<Self> {
         let reached = Dialer::reach(&probe.url, &probe.options, probe.step_timeout).await;
-        let (mut dialer, tcp) = reached.map_err(|cause| unreached(cause, checklist)).ok()?;
+        let (mut dialer, mut tcp) = reached.map_err(|cause| unreached(cause, checklist)).ok()?;
         let addr = dialer.addr;
         let names = Fact::Names(vec![addr.to_string()]);
         checklist.push(
@@ -40,6 +40,29 @@ impl Target {
                 .passed(format_args!("connected to {addr}"))
                 .with("addresses", names),
         );
+        loop {
+            let mut checks = Checklist::default();
+            let target = Self::examine_over(probe, dialer.clone(), tcp, &mut checks).await;
+            let stronger = match checks.wrong_security() {
+                Some(cause) => dialer.strengthen(cause).await.ok(),
+                None => None,
+            };
+            let Some(stronger) = stronger else {
+                checklist.append(checks);
+                return target;
+            };
+            tcp = stronger;
+        }
+    }
+
+    /// The steps from [`Step::Security`] on, which start again if the export demands Kerberos.
+    async fn examine_over(
+        probe: &Probe,
+        mut dialer: Dialer,
+        tcp: Connection,
+        checklist: &mut Checklist,
+    ) -> Option<Self> {
+        let addr = dialer.addr;
         let secured = within(probe.disk_timeout(), secure(&mut dialer, tcp.clone())).await;
         let tcp = match secured {
             Ok(tcp) => {

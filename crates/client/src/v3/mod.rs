@@ -42,7 +42,15 @@ pub(crate) struct Mount {
 impl Mount {
     pub(crate) async fn new(connection: Connection, export: Export) -> Result<Self, Cause> {
         let object = to_v3_handle(export.root)?;
-        let info = connection.first_call(&v3::FsInfo { object }).await?;
+        let info = connection.first_call(&v3::FsInfo { object }).await;
+        // FSINFO needs no permission, and version 3 has no other way to demand TLS.
+        let info = info.map_err(|cause| match cause {
+            Cause::Denied(_) => Cause::WrongSecurity {
+                used: connection.security.flavor(),
+                accepted: vec![connection.security.flavor()],
+            },
+            cause => cause,
+        })?;
         Ok(Self {
             connection,
             export: Arc::new(export),

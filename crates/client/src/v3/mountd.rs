@@ -16,11 +16,11 @@ use tracing::debug;
 
 use super::call::{from_status, small_reply};
 use super::from_v3_handle;
-use crate::Cause;
 use crate::connection::{Connection, decode};
 use crate::dial::Dialer;
 use crate::model::Export;
 use crate::task::within;
+use crate::{Cause, Version};
 
 /// A connection to the MOUNT service.
 pub struct Mountd {
@@ -60,8 +60,14 @@ impl Mountd {
     /// Connects to the MOUNT service of the server that `nfs` leads to. The NFS port is asked
     /// first: if that answers, it is surely the right server, whereas the host's rpcbind may speak
     /// for another, or sit behind a filter.
+    ///
+    /// Another port has no TLS. A client with a key never uses one, and a client with certificates
+    /// only if its options name the port or version 3.
     pub async fn find(dialer: &Dialer, nfs: &Connection) -> Result<Self, Cause> {
-        let port = match dialer.options.mount_port {
+        let has_keys = dialer.security.own_key().is_some();
+        let wants_v3 = dialer.options.nfs_version == Some(Version::V3);
+        let may_leave = !dialer.security.has_tls() || wants_v3 && !has_keys;
+        let port = match dialer.options.mount_port.filter(|_| !has_keys) {
             Some(port) => port,
             None => match nfs.send(&mount::Null, small_reply()).await {
                 Ok(_) => {
@@ -70,7 +76,8 @@ impl Mountd {
                         port: dialer.addr.port(),
                     });
                 }
-                Err(rpc::Error::Refused(_)) => registered_port(dialer).await?,
+                Err(rpc::Error::Refused(_)) if may_leave => registered_port(dialer).await?,
+                Err(rpc::Error::Refused(_)) => return Err(Cause::NoMountService),
                 Err(error) => return Err(error_cause(nfs, error)),
             },
         };
@@ -197,10 +204,8 @@ pub(super) async fn try_mount(
     let used = mountd.security.flavor();
     let is_listed = |flavor: &Flavor| mounted.flavors.contains(&flavor.number());
     // An export that accepts AUTH_NONE takes the calls of AUTH_SYS too, as those of nobody.
-    if !mounted.flavors.is_empty()
-        && !is_listed(&used)
-        && !(used == Flavor::Sys && is_listed(&Flavor::None))
-    {
+    let is_accepted = is_listed(&used) || used == Flavor::Sys && is_listed(&Flavor::None);
+    if !is_accepted && !mounted.flavors.is_empty() {
         let known = |&number: &u32| Flavor::ALL.into_iter().find(|it| it.number() == number);
         let accepted = mounted.flavors.iter().filter_map(known).collect();
         return Err(Cause::WrongSecurity { used, accepted });

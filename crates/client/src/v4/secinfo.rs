@@ -20,7 +20,7 @@ pub(crate) async fn check_security(lease: &RenewedLease, path: &Path) -> Result<
         Some(dir) => Compound::at(dir),
         None => Compound::new().then(&v4::PutRootFh),
     };
-    loop {
+    let refused = loop {
         let (run, after) = rest.split_at(short_run(rest).min(run_max));
         let walk = run
             .iter()
@@ -30,21 +30,23 @@ pub(crate) async fn check_security(lease: &RenewedLease, path: &Path) -> Result<
             None if !after.is_empty() => {
                 reached = Some(answer.results()?.take::<v4::GetFh>()?);
                 rest = after;
+                run_max = run_max.max(1);
             }
-            // Going one name at a time finds the one that is refused.
+            // Going one step at a time, from the root itself, finds the one that is refused.
+            Some(Status::WRONGSEC) if reached.is_none() && !run.is_empty() => run_max = 0,
             Some(Status::WRONGSEC) if run.len() > 1 => run_max = 1,
-            Some(Status::WRONGSEC) => break,
+            Some(Status::WRONGSEC) => break run.first(),
             _ => return Ok(()),
         }
-    }
-    let question = match rest.first() {
+    };
+    let question = match refused {
         Some(name) => start(reached).then(&v4::SecInfo(name)),
         None => start(reached).then(&v4::SecInfoNoName::Current),
     };
     let answer = lease.call(question).await?;
-    let listed = match rest {
-        [] => answer.results()?.take::<v4::SecInfoNoName>(),
-        _ => answer.results()?.take::<v4::SecInfo>(),
+    let listed = match refused {
+        None => answer.results()?.take::<v4::SecInfoNoName>(),
+        Some(_) => answer.results()?.take::<v4::SecInfo>(),
     };
     Err(Cause::WrongSecurity {
         used: lease.connection.security.flavor(),

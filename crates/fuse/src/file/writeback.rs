@@ -8,12 +8,14 @@
 //! A write leaves the log only from the front, and only once it is on stable storage or has failed.
 //! If COMMIT returns another verifier than a WRITE did, the server may have lost that write
 //! (RFC 1813 §3.3.7). The log is then *rewound*: all that it still has is sent again, in order, so
-//! that later data still replaces earlier.
+//! that later data still replaces earlier. An expired ticket or a refused key fails no write: it is
+//! waited out, as an outage is.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -52,6 +54,8 @@ pub(crate) struct Writeback {
     work: Notify,
     /// Wakes those who wait for the task.
     progress: Notify,
+    /// Whether the user has been told that the writes wait for a ticket or key.
+    lacks_credentials: AtomicBool,
 }
 
 /// The writes that have failed for good.
@@ -215,7 +219,7 @@ impl Writeback {
                 }
                 while let Some((number, stability)) = log.start_write() {
                     let write = log.write(number);
-                    let sent = send(
+                    let sent = self.write_all(
                         write.file.clone(),
                         write.offset,
                         write.data.clone(),
@@ -227,7 +231,11 @@ impl Writeback {
                     && let Some(until) = log.commit_due()
                 {
                     let file = log.write(until - 1).file.clone();
-                    commits.push(async move { (until, file.commit_once().await) });
+                    let committed = self.once_authenticated(move || {
+                        let file = file.clone();
+                        async move { file.commit_once().await }
+                    });
+                    commits.push(async move { (until, committed.await) });
                 }
             }
             tokio::select! {
@@ -248,6 +256,50 @@ impl Writeback {
                     timer.as_mut().reset(Instant::now() + COMMIT_DELAY);
                 }
             }
+        }
+    }
+
+    /// Writes all of `data`. Returns the verifier of the first WRITE that needs a COMMIT. That is
+    /// enough to notice a restart during a later one, since a verifier is never used again.
+    async fn write_all(
+        &self,
+        file: OpenFile,
+        mut offset: u64,
+        mut data: Bytes,
+        stability: Stability,
+    ) -> Result<Option<Verifier>> {
+        let mut verifier = None;
+        while !data.is_empty() {
+            let write = || file.write_once(offset, &data, stability);
+            let written = self.once_authenticated(write).await?;
+            verifier = verifier.or(written.uncommitted);
+            offset += written.count as u64;
+            data = data.slice(written.count..);
+        }
+        Ok(verifier)
+    }
+
+    /// Repeats `call` for as long as it lacks a ticket or key that the server accepts.
+    async fn once_authenticated<T, F>(&self, call: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        loop {
+            match call().await {
+                Err(cause) if cause.lacks_credentials() => {
+                    if !self.lacks_credentials.swap(true, Relaxed) {
+                        warn!(
+                            "{cause}; what was written is kept until you run kinit, or the server \
+                             allows your key"
+                        );
+                    }
+                }
+                outcome => {
+                    self.lacks_credentials.store(false, Relaxed);
+                    return outcome;
+                }
+            }
+            sleep(CREDENTIALS_PAUSE).await;
         }
     }
 }
@@ -419,24 +471,6 @@ impl Tail {
     }
 }
 
-/// Writes all of `data`. Returns the verifier of the first WRITE that needs a COMMIT. That is
-/// enough to notice a restart during a later one, since a verifier is never used again.
-async fn send(
-    file: OpenFile,
-    mut offset: u64,
-    mut data: Bytes,
-    stability: Stability,
-) -> Result<Option<Verifier>> {
-    let mut verifier = None;
-    while !data.is_empty() {
-        let written = file.write_once(offset, &data, stability).await?;
-        verifier = verifier.or(written.uncommitted);
-        offset += written.count as u64;
-        data = data.slice(written.count..);
-    }
-    Ok(verifier)
-}
-
 const BUDGET_BYTES: usize = 96 << 20;
 /// A longer write is sent by itself, which saves copying it.
 const JOINED_BYTES_MAX: usize = 64 * PAGE_BYTES as usize;
@@ -446,3 +480,4 @@ const COMMIT_BYTES: u64 = 32 << 20;
 /// Each read searches the log, so it is kept short.
 const COMMIT_WRITES: u64 = 1024;
 const COMMIT_DELAY: Duration = Duration::from_secs(3);
+const CREDENTIALS_PAUSE: Duration = Duration::from_secs(1);

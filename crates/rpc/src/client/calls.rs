@@ -277,7 +277,7 @@ impl CallTable {
             && self.silent_since.elapsed() >= self.timeout / 3
         {
             self.status.is_server_away.store(true, Ordering::Relaxed);
-            log.note_silence(self.silent_since, self.last_failure.as_deref());
+            log.note_silence(self.silent_since);
         }
     }
 
@@ -401,6 +401,9 @@ impl CallTable {
 
     pub(super) fn note_failure(&mut self, error: Error) {
         debug!("cannot reconnect: {error}");
+        if let Some(log) = self.status.hard.get() {
+            log.note_failure(&error);
+        }
         self.failures += 1;
         self.last_failure = Some(Arc::new(error));
         self.status.is_server_away.store(true, Ordering::Relaxed);

@@ -1,9 +1,11 @@
 //! Makes a client's connections.
 
+use std::future;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use flitfs_capture::{Flow, Opener};
@@ -13,6 +15,7 @@ use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::control::{Control, RdmaPorts};
 use super::{Config, TlsConfig};
 use crate::Error;
 use crate::rpcrdma::{Padding, RdmaRequester, private_data};
@@ -27,6 +30,11 @@ pub(super) trait Connector: Send + 'static {
 
     fn close(requester: Self::Requester) -> impl Future<Output = ()> + Send;
 
+    /// Returns once the present connection must no longer be used, although it seems to work.
+    fn invalidated(&self) -> impl Future<Output = ()> + Send {
+        future::pending()
+    }
+
     fn has_privileged_port(&self) -> bool {
         false
     }
@@ -37,6 +45,7 @@ pub(super) struct RdmaConnector {
     addr: SocketAddr,
     config: rdma::Config,
     padding: Padding,
+    control: Option<Arc<dyn Control>>,
 }
 
 impl RdmaConnector {
@@ -46,6 +55,7 @@ impl RdmaConnector {
             opa,
             connect_timeout,
             padding,
+            ref control,
             ..
         } = config;
         let config = rdma::Config {
@@ -59,6 +69,7 @@ impl RdmaConnector {
             addr,
             config,
             padding,
+            control: control.clone(),
         }
     }
 }
@@ -67,10 +78,25 @@ impl Connector for RdmaConnector {
     type Requester = RdmaRequester;
 
     async fn connect(&mut self) -> Result<RdmaRequester, Error> {
+        if let Some(control) = &self.control {
+            let RdmaPorts { port, udp_port } = control.rdma_ports().await?;
+            self.addr.set_port(port);
+            if let Some(udp_port) = udp_port {
+                self.config.udp_port = udp_port;
+                self.config.opa.udp_port = udp_port;
+            }
+        }
         let params = private_data(self.provider.supports_remote_invalidation());
         let connection =
             Connection::connect(self.provider, self.addr, &self.config, &params).await?;
         Ok(RdmaRequester::new(connection, self.padding))
+    }
+
+    async fn invalidated(&self) {
+        match &self.control {
+            Some(control) => control.disconnected().await,
+            None => future::pending().await,
+        }
     }
 
     async fn close(requester: RdmaRequester) {

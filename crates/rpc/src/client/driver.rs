@@ -98,10 +98,12 @@ impl<C: Connector> Driver<C> {
                 }
                 _ => return Break(command),
             },
+            () = self.connector.invalidated() => Error::Disconnected,
             Err(error) = self.calls.exchange(requester) => error,
         };
         debug!("connection ended: {error}");
         self.requester = None;
+        self.calls.status.is_connected.send_replace(false);
         self.calls.requeue(error);
         Continue(())
     }
@@ -159,6 +161,7 @@ impl<C: Connector> Driver<C> {
         match result {
             Ok(requester) => {
                 self.requester = Some(requester);
+                self.calls.status.is_connected.send_replace(true);
                 let connections = &self.calls.status.connections;
                 connections.send_modify(|count| *count += 1);
             }

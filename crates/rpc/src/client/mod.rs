@@ -4,6 +4,7 @@ mod call_auth;
 mod callbacks;
 mod calls;
 mod connect;
+mod control;
 mod driver;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -28,6 +29,7 @@ use call_auth::CallAuth;
 pub use callbacks::Callbacks;
 pub use calls::slow_call_timeout;
 use connect::{Connector, RdmaConnector, TcpConnector, UnixConnector};
+pub use control::{Control, RdmaPorts};
 use driver::{Command, Driver};
 use flitfs_rdma as rdma;
 use flitfs_runtime::Pool;
@@ -212,6 +214,12 @@ impl Client {
         self.0.sender.status.is_server_away.load(Ordering::Relaxed)
     }
 
+    /// Returns once the client has no connection.
+    pub async fn disconnected(&self) {
+        let mut is_connected = self.0.sender.status.is_connected.subscribe();
+        _ = is_connected.wait_for(|is_connected| !is_connected).await;
+    }
+
     /// Whether the first connection came from a TCP port below 1024.
     pub fn has_privileged_port(&self) -> bool {
         self.0.has_privileged_port
@@ -278,6 +286,8 @@ pub struct Config {
     pub tls: Option<TlsConfig>,
     /// With this, each call that is given an AUTH_SYS credential is made with Kerberos instead.
     pub kerberos: Option<KerberosConfig>,
+    /// For RDMA: the connection that names the server's ports, in place of those given here.
+    pub control: Option<Arc<dyn Control>>,
     /// The server's UDP port, for software RoCE.
     pub udp_port: u16,
     /// The settings of software Omni-Path.
@@ -314,6 +324,7 @@ impl Default for Config {
             transport: Transport::Tcp,
             tls: None,
             kerberos: None,
+            control: None,
             udp_port: rdma::Config::default().udp_port,
             opa: rdma::OpaConfig::default(),
             connect_timeout: Duration::from_secs(10),

@@ -31,17 +31,21 @@ impl OutageLog {
 
     /// Takes note that a connection has had no reply `since` then. That is no new outage if another
     /// connection has seen the server come back meanwhile.
-    pub(super) fn note_silence(&self, since: Instant, failure: Option<&Error>) {
+    pub(super) fn note_silence(&self, since: Instant) {
         let last_ended = self.last_ended.lock();
         if last_ended.is_none_or(|ended| ended <= since)
             && !self.is_ongoing.swap(true, Ordering::Relaxed)
         {
             warn!("server {} is not responding; still trying", self.server);
         }
-        // Unlike an outage, this will not pass by itself.
-        if let Some(failure @ (Error::Tls(_) | Error::TlsDeclined)) = failure
+    }
+
+    /// Takes note of a failure to connect. One of TLS will not pass by itself, as an outage does.
+    pub(super) fn note_failure(&self, failure: &Error) {
+        if matches!(failure, Error::Tls(_) | Error::TlsDeclined)
             && !self.has_named_cause.swap(true, Ordering::Relaxed)
         {
+            self.is_ongoing.store(true, Ordering::Relaxed);
             warn!("not using server {}: {failure}", self.server);
         }
     }

@@ -73,6 +73,7 @@ impl RequestSender {
 #[derive(Debug)]
 pub(super) struct ConnectionStatus {
     pub(super) connections: watch::Sender<u64>,
+    pub(super) is_connected: watch::Sender<bool>,
     pub(super) credits: AtomicUsize,
     pub(super) is_server_away: AtomicBool,
     /// Set once the client is hard.
@@ -84,6 +85,7 @@ impl ConnectionStatus {
     pub(super) fn new(requester: &impl Requester, first_xid: u32) -> Self {
         Self {
             connections: watch::Sender::new(1),
+            is_connected: watch::Sender::new(true),
             credits: requester.credits().into(),
             is_server_away: AtomicBool::new(false),
             hard: OnceLock::new(),

@@ -26,6 +26,8 @@ pub(super) struct TlsStream {
     /// What has arrived. The session is done with the first `done_bytes`.
     received: Buffer,
     done_bytes: usize,
+    /// Whether `received` has the room of a whole batch.
+    holds_batch: bool,
     /// Decrypted bytes that the last read had no room for.
     unread: VecDeque<u8>,
     /// Encrypted bytes that the socket had no room for.
@@ -44,6 +46,7 @@ impl TlsStream {
             received: pool.take(0),
             pool,
             done_bytes: 0,
+            holds_batch: false,
             unread: VecDeque::new(),
             unsent: VecDeque::new(),
             accepted_bytes: 0,
@@ -91,7 +94,7 @@ impl TlsStream {
 
     /// Keeps only the bytes that are still needed, so that the batch buffer returns to the pool.
     pub(super) fn release_batch(&mut self) {
-        if self.done_bytes > 0 {
+        if std::mem::take(&mut self.holds_batch) || self.done_bytes > 0 {
             self.received = self.pool.copy_from(&self.received[self.done_bytes..]);
             self.done_bytes = 0;
         }
@@ -185,6 +188,7 @@ impl TlsStream {
         buffer[..kept].copy_from_slice(&self.received);
         buffer.truncate(kept + len);
         self.received = buffer;
+        self.holds_batch = true;
         Poll::Ready(Ok(len))
     }
 

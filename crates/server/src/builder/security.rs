@@ -62,7 +62,7 @@ impl Builder {
     }
 
     /// Accepts just these kinds of connection. With a [certificate](Self::tls) the default is TLS,
-    /// with or without one of the client's.
+    /// and mutual TLS if that can verify clients.
     pub fn xprtsec(mut self, kinds: impl IntoIterator<Item = XprtSec>) -> Self {
         self.xprtsec = Some(kinds.into_iter().collect());
         self
@@ -75,8 +75,11 @@ impl Builder {
     }
 
     pub(super) fn effective_xprtsec(&self) -> Vec<XprtSec> {
-        let mut default = Vec::from(XprtSec::ALL);
-        default.retain(|&kind| kind != XprtSec::None || self.tls.is_none());
+        let default = match &self.tls {
+            Some(tls) if tls.verifies_clients() => vec![XprtSec::Mtls],
+            Some(_) => vec![XprtSec::Tls],
+            None => XprtSec::ALL.into(),
+        };
         self.xprtsec.clone().unwrap_or(default)
     }
 

@@ -71,6 +71,10 @@ impl RequestContext<'_> {
         {
             return context.child(&context.as_server(), name, None).await;
         }
+        // Any user could claim any ID here, where the export demands proof of it.
+        if self.view.port != Port::Privileged && !self.accepts_security(&dir.id) {
+            return Err(Error::AccessDenied);
+        }
         self.lookup(dir, name).await
     }
 }

@@ -52,6 +52,22 @@ impl RequestContext<'_> {
         position.map_or(Ok(()), |position| self.checked_options(position).map(drop))
     }
 
+    /// Whether the export of `id` accepts this call's kind of connection.
+    pub(crate) fn accepts_connection(&self, id: &FileId) -> bool {
+        self.options_of(id)
+            .is_none_or(|options| options.accepts(self.view.security))
+    }
+
+    /// Whether the export of `id` accepts this call's flavor and connection without a waiver.
+    pub(super) fn accepts_security(&self, id: &FileId) -> bool {
+        let has_flavor = |options: &Options| options.of_flavor(self.principal.flavor()).is_some();
+        self.accepts_connection(id) && self.options_of(id).is_none_or(has_flavor)
+    }
+
+    fn options_of(&self, id: &FileId) -> Option<&Options> {
+        self.view.options(self.view.table.position(id.export)?)
+    }
+
     /// The flavors that a client should try on `id`, the preferred first.
     ///
     /// The pseudo file system accepts all. But a client keeps its flavor until an export refuses it,

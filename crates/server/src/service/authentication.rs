@@ -96,6 +96,12 @@ impl NfsService {
             rpc::Error::Kerberos(_) | rpc::Error::TooLong { .. } | rpc::Error::UserLookup(_) => {
                 (Event::KerberosFailure, error.to_string())
             }
+            rpc::Error::Tls(rpc::tls::Error::Rejected(_)) if self.security.admits_by_keys() => (
+                Event::TlsFailure,
+                "it does not trust this server's key; have its user paste the command that the \
+                 server printed"
+                    .to_owned(),
+            ),
             rpc::Error::Tls(_) => (Event::TlsFailure, error.to_string()),
             _ => (
                 Event::TlsFailure,

@@ -38,10 +38,13 @@ impl Compound<'_> {
             return Ok(());
         }
         // Linux asks for the attributes before it closes a file.
-        if next == Opcode::GETATTR && rest.decode::<Bitmap>().is_ok() {
+        if next == Opcode::GETATTR
+            && !self.at_most_getattr_follows()
+            && rest.decode::<Bitmap>().is_ok()
+        {
             next = rest.decode().unwrap_or(Opcode::ILLEGAL);
         }
-        if self.allows_machine(next) {
+        if self.allows_machine(next) && self.request.accepts_connection(&self.current()?.id) {
             self.machine_waiver = Some(self.request.waive_security());
         }
         Ok(self.request.check_security(&self.current()?.id)?)
