@@ -11,6 +11,7 @@ use crate::transfer::{self, Operand, Reporting};
 use crate::{cat, limits};
 
 #[derive(clap::Args)]
+#[command(args_override_self = true)]
 pub(crate) struct Args {
     /// A local path, nfs://HOST[:PORT]/PATH, or - for standard input; DIR/. stands for the contents
     /// of DIR

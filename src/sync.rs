@@ -1,5 +1,10 @@
 //! `flitfs sync`.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::bail;
 use flitfs_client::{Excludes, Transfer};
 
 use crate::limits;
@@ -8,6 +13,7 @@ use crate::session::{Command, Session};
 use crate::transfer::{self, Operand, Reporting};
 
 #[derive(clap::Args)]
+#[command(args_override_self = true)]
 pub(crate) struct Args {
     /// A file or directory: a local path, or nfs://HOST[:PORT]/PATH
     #[arg(value_parser = Operand::path_parser())]
@@ -23,7 +29,7 @@ pub(crate) struct Args {
     delete: bool,
     /// Neither copy nor delete what matches this pattern, as in rsync; repeat for several
     #[arg(long, value_name = "PATTERN", allow_hyphen_values = true)]
-    exclude: Vec<String>,
+    exclude: Vec<OsString>,
     /// Compare files of the same size by their contents, not by their times
     #[arg(short, long)]
     checksum: bool,
@@ -55,6 +61,9 @@ impl Command for Args {
         transfer::require_url([&self.source, &self.dest])?;
         let excludes = Excludes::new(&self.exclude)?;
         let mut operands = Operands::new(session);
+        if self.delete {
+            check_unambiguous(&self.source, &self.dest, &mut operands).await?;
+        }
         let source = self.source.locate(&mut operands).await?;
         let transfer = Transfer::sync(source, self.dest.locate(&mut operands).await?)
             .archive(self.archive)
@@ -74,6 +83,34 @@ impl Command for Args {
         };
         transfer::run(&operands, transfer, reporting).await
     }
+}
+
+/// Refuses operands with which rsync would delete in `DEST/NAME` alone, while we would empty DEST.
+async fn check_unambiguous(
+    source: &Operand,
+    dest: &Operand,
+    operands: &mut Operands<'_>,
+) -> anyhow::Result<()> {
+    let path = source.path().as_os_str().as_bytes();
+    let means_contents = path.ends_with(b"/") || path.ends_with(b"/.");
+    let Some(name) = source.path().file_name().filter(|_| !means_contents) else {
+        return Ok(());
+    };
+    if dest.path().file_name() == Some(name)
+        || !source.is_dir(operands).await?
+        || !dest.has_entries(operands).await?
+    {
+        return Ok(());
+    }
+    let contents = source.quote_joined(Path::new(""));
+    bail!(
+        "with --delete, a SOURCE without a slash at its end is ambiguous, since DEST has another \
+         name and is not empty; give one of these pairs:\n  \
+         {contents} {}  to update only that subdirectory, as rsync would\n  \
+         {contents} {}  to delete all else in DEST",
+        dest.quote_joined(name.as_ref()),
+        dest.quote_joined(Path::new("")),
+    )
 }
 
 /// Bytes a second, written as for rsync: K and KiB are 1024, KB is 1000, and a bare number is KiB.

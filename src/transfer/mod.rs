@@ -5,7 +5,8 @@ mod progress;
 use std::ffi::OsString;
 use std::fmt::Write;
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -14,7 +15,7 @@ use progress::Bar;
 use tokio::sync::mpsc;
 
 use crate::operands::Operands;
-use crate::{advice, output};
+use crate::{advice, output, shell};
 
 /// A SOURCE or DEST.
 #[derive(Clone)]
@@ -44,6 +45,51 @@ impl Operand {
             Self::Remote(url) => Location::remote(&operands.connect(&url).await?, url.path()),
             Self::Standard => bail!("- is not a path"),
         })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        match self {
+            Self::Local(path) => path,
+            Self::Remote(url) => url.path(),
+            Self::Standard => Path::new("-"),
+        }
+    }
+
+    /// The word for a shell that names `name` in this directory.
+    pub(crate) fn quote_joined(&self, name: &Path) -> String {
+        let server = match self {
+            Self::Remote(url) => url.with_path(Path::new("/")).to_string(),
+            _ => String::new(),
+        };
+        let path = self.path().join(name);
+        let server = server.trim_end_matches('/').as_bytes();
+        shell::quote([server, path.as_os_str().as_bytes()].concat())
+    }
+
+    /// Whether it leads to a directory. A path that leads nowhere is left for the copy to report.
+    pub(crate) async fn is_dir(&self, operands: &mut Operands<'_>) -> anyhow::Result<bool> {
+        let Self::Remote(url) = self else {
+            return Ok(self.path().is_dir());
+        };
+        match operands.connect(url).await?.metadata(url.path()).await {
+            Err(error) if error.cause().is_lasting() => Err(error.into()),
+            found => Ok(found.is_ok_and(|found| found.is_dir())),
+        }
+    }
+
+    /// Whether it is a directory that is not known to be empty.
+    pub(crate) async fn has_entries(&self, operands: &mut Operands<'_>) -> anyhow::Result<bool> {
+        if !self.is_dir(operands).await? {
+            return Ok(false);
+        }
+        let Self::Remote(url) = self else {
+            return Ok(!self
+                .path()
+                .read_dir()
+                .is_ok_and(|mut it| it.next().is_none()));
+        };
+        let mut listing = operands.connect(url).await?.read_dir(url.path()).await?;
+        Ok(listing.next().await.is_some())
     }
 
     fn parse(text: OsString) -> Result<Self, UrlError> {

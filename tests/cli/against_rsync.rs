@@ -31,7 +31,7 @@ fn sync_leaves_the_tree_that_rsync_does() {
         let about = format!("seed {seed}, version {}: {:?}", case.version, case.options);
 
         let sync = |flag| {
-            let operands = format!("{from}source{seed} {to}dest{seed}");
+            let operands = format!("{from}source{seed}/ {to}dest{seed}");
             let line = format!("sync {flag} {operands} --nfs-version {}", case.version);
             let output = fixture.command(&line).args(&case.options).output().unwrap();
             let lines = String::from_utf8(output.stdout).unwrap();

@@ -65,6 +65,27 @@ fn links_xattrs_and_acls_are_kept_and_an_inherited_acl_is_not() {
 }
 
 #[test]
+fn a_mask_is_kept_over_version_4_or_reported() {
+    let fixture = Fixture::new("tcp");
+    let acl = |name| stored_acl(fixture.path(name), "access").unwrap();
+    fixture.put("wide", "data");
+    set_acl(fixture.path("wide"), "access", "u::6,u:77:4,g::4,m::6,o::4");
+    let line = "sync -ai wide @/wide --nfs-version 4.2";
+    assert_eq!([fixture.ok(line), fixture.ok(line)], ["create wide\n", ""]);
+    assert_eq!(acl("export/wide"), acl("wide"));
+
+    for entries in ["u::6,u:77:6,g::0,m::0,o::0", "u::6,g::4,m::6,o::4"] {
+        fixture.put("f", "data");
+        set_acl(fixture.path("f"), "access", entries);
+        fixture.fails(
+            "cp -a f @/f --nfs-version 4.2",
+            "the mask of its ACL could not be kept",
+        );
+        assert_eq!(fixture.mode("export/f") & 0o020, 0);
+    }
+}
+
+#[test]
 fn xattrs_that_version_3_cannot_carry_are_reported() {
     let fixture = Fixture::new("tcp");
     fixture.put("source/f", "data");

@@ -26,6 +26,6 @@ fn a_short_file_takes_no_more_calls_than_it_needs() {
         // These files were last changed by a write, so their ctimes show that no ACL is new.
         std::fs::rename(fixture.path("tree"), fixture.path("export/written")).unwrap();
         check("cp -r @/written back", down);
-        check("sync --delete @/written back", 0);
+        check("sync --delete @/written/ back", 0);
     }
 }

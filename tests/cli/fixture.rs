@@ -226,9 +226,13 @@ impl Mounted {
 
     /// Mounts a tmpfs.
     pub(crate) fn at(path: PathBuf) -> Self {
+        Self::with_options(path, "rw")
+    }
+
+    pub(crate) fn with_options(path: PathBuf, options: &str) -> Self {
         succeed(
             Command::new("mount")
-                .args(["-t", "tmpfs", "-o", "mode=755", "inner"])
+                .args(["-t", "tmpfs", "-o", "mode=755", "-o", options, "inner"])
                 .arg(&path),
         );
         Self(path)

@@ -20,6 +20,7 @@ mod capture;
 mod coreutils;
 mod cp;
 mod delete;
+mod delete_with_mounts;
 mod file_size_limit;
 mod fixture;
 mod help;

@@ -119,7 +119,8 @@ fn an_export_on_a_disk_that_is_not_exported_is_copied_or_reported() {
     });
     let _mounted = mounted;
     fixture.put("export/tree/outer", "outer");
-    fixture.ok(&format!("cp -r {url}/tree 4"));
+    let stderr = fixture.warnings(&format!("cp -r {url}/tree 4"));
+    assert!(stderr.contains("/disk: the server hides"), "{stderr}");
     assert_eq!(fixture.get("4/disk/share/file"), "inner");
     for (command, source) in [("cp -r", "tree"), ("sync", "tree"), ("sync", "tree/disk")] {
         fixture.fails(
@@ -167,12 +168,32 @@ fn the_copy_of_what_lies_below_a_skipped_mount_or_export_is_not_deleted() {
         for version in VERSIONS {
             fixture.put("copy/disk/data", "data");
             fixture.put("copy/gone", "gone");
-            let mut sync = fixture.command(&format!("sync --delete {url}/tree copy{version}"));
+            let mut sync = fixture.command(&format!("sync --delete {url}/tree/ copy{version}"));
             let stderr = String::from_utf8(sync.output().unwrap().stderr).unwrap();
             assert!(stderr.contains("/disk"), "{exports:?}{version}: {stderr}");
             assert_eq!(fixture.get("copy/disk/data"), "data");
-            assert!(!fixture.path("copy/gone").exists());
+            let is_unreadable = stderr.contains("the server refuses");
+            assert_eq!(fixture.path("copy/gone").exists(), is_unreadable);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_copy_of_a_mount_that_is_not_exported_keeps_its_attributes() {
+    let mut mounted = None;
+    let (fixture, url) = serve_all(&[], ADMITTED, |outer| {
+        fs::create_dir_all(outer.join("tree/disk")).unwrap();
+        mounted = Some(Mounted::at(outer.join("tree/disk")));
+    });
+    let _mounted = mounted;
+    fixture.put("copy/disk/f", "data");
+    fixture.set_mode("copy/disk", 0o700);
+    let before = fixture.snapshot("copy/disk");
+    for options in ["--nfs-version 3 --delete", "--nfs-version 4.2 -a", "-r"] {
+        let stderr = fixture.warnings(&format!("sync {options} {url}/tree/ copy"));
+        assert!(stderr.contains("/disk: the server hides"), "{stderr}");
+        assert_eq!(fixture.snapshot("copy/disk"), before);
     }
 }
 

@@ -202,7 +202,7 @@ fn a_name_that_the_destination_folds_onto_a_sources_name_is_not_deleted() {
     for name in ["README", "DIR/only-here", "dot", "SKIPPED", "gone"] {
         fixture.put(format!("export/dest/{name}"), "old");
     }
-    let line = "sync --delete --exclude skipped source @/dest";
+    let line = "sync --delete --exclude skipped source/ @/dest";
     fixture.fails(line, "for another file's name");
     assert_eq!(
         fixture.names("export/dest"),
@@ -219,7 +219,9 @@ fn only_a_destination_that_rounds_times_has_them_compared_roughly() {
         let file = File::open(fixture.path("f")).unwrap();
         file.set_modified(time(1_000_000)).unwrap();
         fixture.ok("sync f @/f");
-        file.set_modified(time(1_001_500)).unwrap();
+        file.set_modified(time(1_000_500)).unwrap();
+        // A dry run cannot try out how times are rounded, so it lists the file in either case.
+        assert_eq!(fixture.ok("sync -n f @/f"), "update f\n");
         assert_eq!(fixture.ok("sync -i f @/f"), changes);
         file.set_modified(time(1_002_000)).unwrap();
         assert_eq!(fixture.ok("sync -i f @/f"), "update f\n");

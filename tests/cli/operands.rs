@@ -78,6 +78,14 @@ fn a_sync_makes_missing_parents() {
 }
 
 #[test]
+fn a_refused_sync_makes_no_parents() {
+    let fixture = Fixture::new("tcp");
+    fixture.put("export/p/f", "data");
+    fixture.fails("sync @/p @/p/n/e/w", "into itself");
+    assert_eq!(fixture.names("export/p"), "f");
+}
+
+#[test]
 fn a_server_that_cannot_create_another_users_file_is_named_as_the_cause() {
     let fixture = Fixture::with("tcp", |builder| builder.acts_as_caller(false));
     fixture.put("source", "data");

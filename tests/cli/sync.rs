@@ -174,3 +174,20 @@ fn a_sync_takes_over_from_one_that_is_still_running() {
     assert_eq!(first.wait().unwrap().code(), Some(1));
     assert!(fixture.snapshot(dest) == fixture.snapshot(source));
 }
+
+#[tokio::test]
+async fn progress_advances_while_a_file_is_compared() {
+    use flitfs_client::{Location, Transfer};
+
+    const LEN: usize = 3 << 20;
+    let dir = tempfile::tempdir().unwrap();
+    let [source, copy] = ["source", "copy"].map(|name| {
+        fs::write(dir.path().join(name), pattern(LEN)).unwrap();
+        Location::local(dir.path().join(name))
+    });
+    let (sender, seen) = std::sync::mpsc::channel();
+    let sync = Transfer::sync(source, copy).checksum(true);
+    let sync = sync.on_progress(move |progress| _ = sender.send(progress.bytes_kept));
+    assert_eq!(sync.run().await.unwrap().bytes_kept, LEN as u64);
+    assert!(seen.try_iter().any(|kept| (1..LEN as u64).contains(&kept)));
+}

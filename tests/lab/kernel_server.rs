@@ -107,7 +107,7 @@ lab_tests! {
                 lab.client(User::Root, "sync").args(options).args(operands).succeeds()
             };
             let back = lab.url(&format!("/export/{version}"));
-            sync([&lab.url("/export/tree"), version]);
+            sync([&lab.url("/export/tree/"), version]);
             sync([version, &back]);
             assert_same(&describe("tree"), &describe(version));
             assert_eq!(sync([version, &back]), "");

@@ -241,8 +241,8 @@ pub enum Cause {
     /// The destination lies within the source.
     #[error("cannot put a directory into itself")]
     IntoItself,
-    /// A sync that deletes was given a source that lies within its destination.
-    #[error("lies inside the destination, and would be deleted from there; nothing was deleted")]
+    /// The source, or a part of it, lies where a copy would write or delete.
+    #[error("lies inside the destination, where the copy would change or delete it")]
     SourceInDestination,
     /// Two sources of one copy would get the same name.
     #[error("has the same name as an earlier source, and was not copied")]

@@ -96,6 +96,20 @@ impl StoredAcl {
         }
     }
 
+    /// Whether its access ACL is a POSIX ACL that names a user or a group.
+    pub fn has_named_entries(&self) -> bool {
+        let is_named = |entry: &Entry| matches!(entry.tag, Entry::USER | Entry::GROUP);
+        self.access.iter().any(is_named)
+    }
+
+    /// Whether its masks say something that neither its NFSv4 entries nor the file's mode can: one
+    /// hides a right, or the default mask allows more than its entries grant.
+    pub fn needs_its_masks(&self) -> bool {
+        let mask = |entries| rights_of(entries, Entry::MASK);
+        mask(&self.access).is_some_and(|mask| maskable_rights(&self.access) & !mask != 0)
+            || mask(&self.default).is_some_and(|mask| maskable_rights(&self.default) != mask)
+    }
+
     /// Whether it gives everybody the same rights, whichever group a file with this `mode` has.
     pub fn ignores_group(&self, mode: u32) -> bool {
         self.to_posix(mode).is_some_and(|(access, _)| {
@@ -146,12 +160,17 @@ fn allowed(aces: &[Ace], mask: Option<u32>) -> Vec<Entry> {
     let allows = aces.iter().filter(|ace| ace.kind == Ace::ALLOW);
     let mut entries = Vec::from_iter(allows.map(translate));
     if !entries.is_empty() {
-        let is_masked = |it: &&Entry| it.tag & (Entry::USER_OBJ | Entry::OTHER) == 0;
-        let masked = entries.iter().filter(is_masked);
-        let all = masked.fold(0, |all, it| all | it.permissions);
+        let all = maskable_rights(&entries);
         entries.push(entry(Entry::MASK, 0, mask.unwrap_or(all)));
     }
     entries
+}
+
+/// The union of the rights of the entries that a mask applies to.
+fn maskable_rights(entries: &[Entry]) -> u32 {
+    let is_masked = |it: &&Entry| matches!(it.tag, Entry::USER | Entry::GROUP_OBJ | Entry::GROUP);
+    let masked = entries.iter().filter(is_masked);
+    masked.fold(0, |all, it| all | it.permissions)
 }
 
 /// Whether two lists agree in all that bears on reading, writing and executing.

@@ -1,6 +1,6 @@
 //! Listing a directory by its path.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -18,6 +18,7 @@ pub struct ReadDir {
     client: Client,
     path: PathBuf,
     listing: Listing,
+    failed_name: Option<OsString>,
 }
 
 impl ReadDir {
@@ -26,6 +27,7 @@ impl ReadDir {
             client: client.clone(),
             path: path.into(),
             listing: client.mount().read_dir(dir, Cookie::START),
+            failed_name: None,
         }
     }
 
@@ -39,9 +41,17 @@ impl ReadDir {
         self.listing.ask_for_acls();
     }
 
-    fn with_path(&self, listed: Result<ListingEntry, Cause>) -> Result<DirEntry> {
+    /// The name of the entry that the last call of [`Self::next`] failed for, if it failed for
+    /// just that entry.
+    pub fn failed_name(&self) -> Option<&OsStr> {
+        self.failed_name.as_deref()
+    }
+
+    fn with_path(&mut self, listed: Result<ListingEntry, Cause>) -> Result<DirEntry> {
+        self.failed_name = None;
         let entry = listed.map_err(self.client.error_at(&self.path))?;
-        let path = self.path.join(entry.name);
+        let path = self.path.join(&entry.name);
+        self.failed_name = entry.node.is_err().then_some(entry.name);
         let node = entry.node.map_err(self.client.error_at(&path))?;
         Ok(DirEntry::new(&self.client, path, node))
     }

@@ -66,8 +66,12 @@ pub(super) async fn apply(
         };
         if report(job, copy, "its ACL", set)?.is_some() {
             check_default_acl(job, copy, &acl).await?;
+            if !copy.keeps_acl_mask() {
+                let restored = Box::pin(restore_mask(job, copy, &acl, own)).await;
+                report(job, copy, "the mask of its ACL", restored)?;
+            }
             let now = copy.now();
-            // An NFSv4 server has derived these bits from the ACL, and a chmod would alter it.
+            // Over NFSv4 these bits are as near as they can get, and a chmod might alter the ACL.
             let shared = if copy.keeps_acl_mask() { own } else { &now }.mode & SHARED_BITS;
             return Ok((own.mode & !SHARED_BITS | shared) & !permissions::unsafe_set_ids(own, &now));
         }
@@ -125,6 +129,38 @@ async fn set_acl(
         copy.set_acl(acl, source.mode).await?;
     }
     Ok(())
+}
+
+/// NFSv4 carries only the rights that a mask lets through, and a server makes their union the mask
+/// and the mode's group bits. A chmod widens that mask again, if the server has POSIX ACLs.
+async fn restore_mask(
+    job: &Job,
+    copy: &Recorder<impl Inode>,
+    acl: &StoredAcl,
+    source: &Metadata,
+) -> Result<()> {
+    let lost = || {
+        let why = io::Error::other("NFS version 4 does not carry it, as version 3 does");
+        Err(Error::new(copy.subject(), why))
+    };
+    let found = copy.now().mode;
+    let mode = found & !SHARED_BITS | source.mode & SHARED_BITS;
+    // A dry run does not know what mode the ACL would have led to.
+    let is_known = !job.rules.is_dry_run;
+    if mode != found && acl.has_named_entries() {
+        copy.set(SetAttributes::mode(mode)).await?;
+        if is_known && copy.stored_acl().await?.to_nfs4(&copy.now()) != acl.to_nfs4(source) {
+            copy.set_acl(acl, source.mode).await?;
+            return lost();
+        }
+    } else if mode != found && is_known && acl.to_posix(mode).is_some() {
+        return lost();
+    }
+    if acl.needs_its_masks() {
+        lost()
+    } else {
+        Ok(())
+    }
 }
 
 /// Removes any ACL. Until its mode is set, the file is then for its owner alone.

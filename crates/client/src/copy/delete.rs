@@ -2,13 +2,14 @@
 //!
 //! A name is deleted only if the destination listed it before anything was copied into its
 //! directory, the source's listing was complete and lacked it, and the source does not find it by a
-//! lookup either. Each removal takes one name in an open directory, and follows no symlink.
+//! lookup either. Nothing is deleted once any part of the source has proved unreadable. Each removal
+//! takes one name in an open directory, and follows no symlink.
 //!
 //! Some things are spared, together with the directories that lead to them: excluded files, partial
 //! files that a sync can resume, the state directory of a flitfs server, and mount points.
 
 use std::ffi::OsStr;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -20,11 +21,20 @@ use super::names::NameSet;
 use super::partial;
 use super::permissions::OWNER_BITS;
 use super::progress::ChangeKind;
-use super::side::{Destination, Reader, Source};
+use super::side::{self, Destination, Reader, Source};
 use super::walk::Walk;
+use crate::Result;
 use crate::mount::SetAttributes;
 use crate::task::{self, Tasks};
-use crate::{Metadata, Result};
+
+/// What has become of a file that was to be deleted.
+enum Removal {
+    Gone,
+    /// It stays for the sake of this URL or path, which is its own or lies below it.
+    Spared(String),
+    /// It stays because of a failure that has been reported, or because the job has stopped.
+    Failed,
+}
 
 /// Deletes the entries of `dir` that are among `extraneous`, unless the directory `source` has
 /// them. `source_names` is all that its listing gave.
@@ -38,19 +48,15 @@ pub(super) async fn extraneous<S: Source, D: Destination>(
     if extraneous.is_empty() {
         return Ok(());
     }
-    let skipped = |why| {
-        let error = dir.dir.as_entry().error(ErrorKind::Other.into());
-        warn!("{}: nothing is deleted here, since {why}", error.subject());
-        Ok(())
-    };
-    if is_stand_in(source.metadata()) {
-        return skipped("the server hides what its source holds, as it does for a mount point");
+    if side::is_stand_in(source.metadata()) {
+        return Ok(());
     }
     if dir.has_found_unlisted_name() {
-        return skipped("it has a file under a name that it did not list");
-    }
-    if extraneous.has(FORMAT_FILE.as_ref()) && is_state_directory(walk, dir).await? {
-        return skipped("it is the state directory of a flitfs server");
+        warn!(
+            "{}: nothing is deleted here, since it has a file under a name that it did not list",
+            dir.dir.as_entry().subject()
+        );
+        return Ok(());
     }
     // A server may skip entries when others are removed during a listing, so go round again.
     let mut has_progressed = true;
@@ -59,10 +65,14 @@ pub(super) async fn extraneous<S: Source, D: Destination>(
         let mut listing = dir.dir.as_entry().list().await?;
         let mut removals = Removals::new(&walk.job);
         while let Some(entry) = next::<D>(&walk.job, &mut listing).await {
-            let Some(entry) = entry.filter(|entry| extraneous.remove(entry.name())) else {
-                continue;
+            let entry = match entry {
+                Ok(entry) => entry,
+                Err(error) => {
+                    walk.job.record(Err(error));
+                    continue;
+                }
             };
-            if is_spared(&walk.job, dir, &entry) {
+            if !extraneous.remove(entry.name()) || is_spared(&walk.job, dir, &entry) {
                 continue;
             }
             has_progressed = true;
@@ -74,7 +84,7 @@ pub(super) async fn extraneous<S: Source, D: Destination>(
                 if let Some(source) = source
                     && has_name(&walk.job, &source, &dir, entry.name()).await?
                 {
-                    return Ok(false);
+                    return Ok(Removal::Spared(entry.subject()));
                 }
                 remove(walk, dir, entry).await
             };
@@ -85,34 +95,75 @@ pub(super) async fn extraneous<S: Source, D: Destination>(
     Ok(())
 }
 
-/// Removes `entry` from `dir`, with all that it holds. Returns false if anything is spared or
-/// fails. The future is boxed because it is recursive.
-pub(super) fn remove<S: Source, D: Destination>(
+/// Fails if `dir`, in which a listing has found `names`, is the state directory of a server. A sync
+/// that deletes must not touch any of it.
+pub(super) async fn check_not_state_directory<S, D: Destination>(
+    walk: &Walk<S, D>,
+    dir: &DestDir<D>,
+    names: &NameSet,
+) -> Result<()> {
+    if names.has(FORMAT_FILE.as_ref()) && Box::pin(is_state_directory(walk, dir)).await? {
+        let why =
+            "is the state directory of a flitfs server, so nothing is copied or deleted there";
+        return Err(dir.dir.as_entry().error(io::Error::other(why).into()));
+    }
+    Ok(())
+}
+
+/// Removes `entry` from `dir`, for a file of another type to take its name. Returns whether it is
+/// gone, or fails if something in it is spared.
+pub(super) async fn make_way<S: Source, D: Destination>(
+    walk: &Arc<Walk<S, D>>,
+    dir: &Arc<DestDir<D>>,
+    entry: &D::Entry,
+) -> Result<bool> {
+    match remove(walk.clone(), dir.clone(), entry.clone()).await? {
+        Removal::Gone => Ok(true),
+        Removal::Failed => Ok(false),
+        Removal::Spared(subject) => {
+            let why = format!("cannot be replaced, since {subject} is not to be deleted");
+            Err(entry.error(io::Error::new(ErrorKind::AlreadyExists, why).into()))
+        }
+    }
+}
+
+/// Removes `entry` from `dir`, with all that it holds. The future is boxed because it is recursive.
+fn remove<S: Source, D: Destination>(
     walk: Arc<Walk<S, D>>,
     dir: Arc<DestDir<D>>,
     entry: D::Entry,
-) -> Pin<Box<dyn Future<Output = Result<bool>> + Send>> {
+) -> Pin<Box<dyn Future<Output = Result<Removal>> + Send>> {
     Box::pin(async move {
         let job = &walk.job;
         let name = entry.name();
         let is_dir = entry.metadata().is_dir();
-        if is_spared(job, &dir, &entry) || !walk.may_delete().await {
-            return Ok(false);
+        if is_spared(job, &dir, &entry) {
+            let subject = entry.subject();
+            if is_resumable(&entry) {
+                warn!(
+                    "{subject}: is a partial file of an earlier sync, and keeps its directory from \
+                     being deleted; remove it unless a sync is still to resume it"
+                );
+            }
+            return Ok(Removal::Spared(subject));
+        }
+        if !walk.may_delete(&entry).await {
+            return Ok(Removal::Failed);
         }
         let removed = if is_dir {
-            remove_tree(&walk, &dir, &entry).await
+            Box::pin(remove_tree(&walk, &dir, &entry)).await
         } else if job.rules.is_dry_run {
-            Ok(true)
+            Ok(Removal::Gone)
         } else {
-            dir.dir.remove(&entry).await.map(|()| true)
+            dir.dir.remove(&entry).await.map(|()| Removal::Gone)
         };
         match removed {
-            Ok(true) => {
+            Ok(Removal::Gone) => {
                 job.advance(|progress| progress.deleted += 1);
                 dir.itemize(job, ChangeKind::Delete, name, is_dir).await;
-                Ok(true)
+                Ok(Removal::Gone)
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(true),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Removal::Gone),
             removed => removed,
         }
     })
@@ -123,40 +174,47 @@ fn is_spared<D: Destination>(job: &Job, dir: &DestDir<D>, entry: &D::Entry) -> b
     let (name, file) = (entry.name(), entry.metadata());
     job.rules.excludes.matches(&dir.path, name, file.is_dir())
         || file.is_dir() && name == STATE_DIRECTORY
-        || file.is_file() && partial::has_checkpoint(name)
+        || is_resumable(entry)
+}
+
+fn is_resumable(entry: &impl Source) -> bool {
+    entry.metadata().is_file() && partial::has_checkpoint(entry.name())
 }
 
 async fn remove_tree<S: Source, D: Destination>(
     walk: &Arc<Walk<S, D>>,
     parent: &DestDir<D>,
     entry: &D::Entry,
-) -> Result<bool> {
+) -> Result<Removal> {
     let skipped = |what| {
-        let error = entry.error(ErrorKind::Other.into());
-        warn!("{}: is {what}, and is not deleted", error.subject());
-        Ok(false)
+        warn!("{}: is {what}, and is not deleted", entry.subject());
+        Ok(Removal::Spared(entry.subject()))
     };
     let dir = parent.dir.open_dir(entry).await?;
     let dir = dir.cross(&walk.dest_exports).await?;
     let found = *dir.initial_metadata();
     if found.id() != entry.metadata().id()
         || found.device != parent.dir.initial_metadata().device
-        || is_stand_in(&found)
-        || dir.is_bind_mount().await
+        || side::is_stand_in(&found)
+        || entry.is_bind_mount().await
     {
         return skipped("a mount point");
     }
     let dir = Arc::new(parent.child(dir, entry.name())?);
-    if is_state_directory(walk, &dir).await? {
-        return skipped("the state directory of a flitfs server");
-    }
     let is_locked = found.mode & OWNER_BITS != OWNER_BITS && !walk.job.rules.is_dry_run;
     if is_locked {
         dir.set_if_ours(SetAttributes::mode(found.mode | OWNER_BITS))
             .await?;
     }
-    let removed = empty_and_remove(walk, parent, entry, &dir).await;
-    if is_locked && !matches!(removed, Ok(true)) {
+    if is_locked && dir.was_unlistable() {
+        walk.search_unlocked(&dir).await;
+    }
+    let removed = match is_state_directory(walk, &dir).await {
+        Ok(true) => skipped("the state directory of a flitfs server"),
+        Ok(false) => empty_and_remove(walk, parent, entry, &dir).await,
+        Err(error) => Err(error),
+    };
+    if is_locked && !matches!(removed, Ok(Removal::Gone)) {
         dir.set_if_ours(SetAttributes::mode(found.mode)).await?;
     }
     removed
@@ -167,7 +225,7 @@ async fn empty_and_remove<S: Source, D: Destination>(
     parent: &DestDir<D>,
     entry: &D::Entry,
     dir: &Arc<DestDir<D>>,
-) -> Result<bool> {
+) -> Result<Removal> {
     let job = &walk.job;
     let mut met = NameSet::default();
     loop {
@@ -176,26 +234,32 @@ async fn empty_and_remove<S: Source, D: Destination>(
         let mut has_progressed = false;
         while let Some(child) = next::<D>(job, &mut listing).await {
             match child {
-                Some(child) if met.insert(child.name()) => {
+                Ok(child) if met.insert(child.name()) => {
                     has_progressed = true;
                     let is_dir = child.metadata().is_dir();
                     let removal = remove(walk.clone(), dir.clone(), child);
                     removals.start(is_dir, removal).await;
                 }
-                Some(_) => {}
-                None => removals.is_complete = false,
+                Ok(_) => {}
+                Err(error) => {
+                    job.record(Err(error));
+                    removals.note(Removal::Failed);
+                }
             }
         }
-        let is_empty = removals.finish().await && !job.is_stopped();
+        let contents = match removals.finish().await {
+            Removal::Gone if job.is_stopped() => Removal::Failed,
+            contents => contents,
+        };
         if job.rules.is_dry_run {
-            return Ok(is_empty);
+            return Ok(contents);
         }
-        if !is_empty {
-            return dir.dir.flush().await.map(|()| false);
+        if !matches!(contents, Removal::Gone) {
+            return dir.dir.flush().await.map(|()| contents);
         }
         match parent.dir.remove_dir(entry).await {
             Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty && has_progressed => {}
-            removed => return removed.map(|()| true),
+            removed => return removed.map(|()| Removal::Gone),
         }
     }
 }
@@ -203,9 +267,9 @@ async fn empty_and_remove<S: Source, D: Destination>(
 /// The removals that are under way in one directory.
 struct Removals<'a> {
     job: &'a Arc<Job>,
-    tasks: Tasks<bool>,
-    /// Whether all that have ended were successful.
-    is_complete: bool,
+    tasks: Tasks<Removal>,
+    /// The outcome of the first that has left its file, if any has.
+    outcome: Removal,
 }
 
 impl<'a> Removals<'a> {
@@ -213,7 +277,7 @@ impl<'a> Removals<'a> {
         Self {
             job,
             tasks: Tasks::new(),
-            is_complete: true,
+            outcome: Removal::Gone,
         }
     }
 
@@ -222,7 +286,7 @@ impl<'a> Removals<'a> {
     async fn start(
         &mut self,
         is_dir: bool,
-        removal: impl Future<Output = Result<bool>> + Send + 'static,
+        removal: impl Future<Output = Result<Removal>> + Send + 'static,
     ) {
         let job = self.job.clone();
         let permit = if is_dir {
@@ -232,43 +296,46 @@ impl<'a> Removals<'a> {
         };
         let has_permit = permit.is_some();
         let removal = async move {
-            let removed = removal.await;
-            let is_removed = matches!(removed, Ok(true));
-            job.record(removed.map(drop));
+            let outcome = removal.await.unwrap_or_else(|error| {
+                job.record(Err(error));
+                Removal::Failed
+            });
             drop(permit);
-            is_removed
+            outcome
         };
         if has_permit {
             self.tasks.spawn(removal);
         } else {
-            self.is_complete &= task::outcome(tokio::spawn(removal).await).await;
+            self.note(task::outcome(tokio::spawn(removal).await).await);
         }
-        while let Some(is_removed) = self.tasks.reap(usize::MAX).await {
-            self.is_complete &= is_removed;
+        while let Some(outcome) = self.tasks.reap(usize::MAX).await {
+            self.note(outcome);
         }
     }
 
-    async fn finish(mut self) -> bool {
-        while let Some(is_removed) = self.tasks.next().await {
-            self.is_complete &= is_removed;
+    fn note(&mut self, outcome: Removal) {
+        if matches!(self.outcome, Removal::Gone) {
+            self.outcome = outcome;
         }
-        self.is_complete
+    }
+
+    async fn finish(mut self) -> Removal {
+        while let Some(outcome) = self.tasks.next().await {
+            self.note(outcome);
+        }
+        self.outcome
     }
 }
 
-/// The next entry, which is `None` if it cannot be read. The listing ends when the job stops.
+/// The next entry that is still there. The listing ends when the job stops.
 async fn next<D: Destination>(
     job: &Job,
     listing: &mut <D::Entry as Source>::Listing,
-) -> Option<Option<D::Entry>> {
+) -> Option<Result<D::Entry>> {
     loop {
-        match job.unless_stopped(D::Entry::next(listing)).await.ok()?? {
-            Ok(entry) => return Some(Some(entry)),
+        match job.next_unless_stopped(D::Entry::next(listing)).await? {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => {
-                job.record(Err(error));
-                return Some(None);
-            }
+            entry => return Some(entry),
         }
     }
 }
@@ -290,14 +357,6 @@ async fn has_name<D: Destination>(
         Err(error) if matches!(error.kind(), NotFound | InvalidFilename) => Ok(false),
         Err(error) => Err(error),
     }
-}
-
-/// Whether this is a directory that a flitfs server makes up, in place of a mount point that it
-/// does not export or on the way to an export.
-fn is_stand_in(dir: &Metadata) -> bool {
-    (dir.mode, dir.links, dir.size) == (0o555, 2, 0)
-        && dir.modified == dir.changed
-        && dir.accessed == dir.changed
 }
 
 async fn is_state_directory<S, D: Destination>(

@@ -75,6 +75,12 @@ impl<D: Destination> DestDir<D> {
         Ok(Self::new(dir, self.path.join(name)))
     }
 
+    /// Whether its mode, when it was opened, kept even its owner from listing it.
+    pub(super) fn was_unlistable(&self) -> bool {
+        const READ_AND_SEARCH: u32 = 0o500;
+        self.dir.initial_metadata().mode & READ_AND_SEARCH != READ_AND_SEARCH
+    }
+
     /// In a sync, lists the directory. The same listing serves the check for name collisions. A
     /// directory that cannot be listed, such as a drop box, counts as empty.
     pub(super) async fn list(&self, job: &Job) -> Result<DestListing<D::Entry>> {
@@ -326,6 +332,11 @@ impl<D: Destination> DestDir<D> {
 }
 
 impl<E> DestListing<E> {
+    /// Frees all but the names to delete.
+    pub(super) fn into_extraneous(self) -> NameSet {
+        self.extraneous
+    }
+
     /// The group and ctime of the file `name`, if it has the size, time and mode of `source`.
     pub(super) fn find_like(&self, name: &OsStr, source: &Metadata) -> Option<(u32, SystemTime)> {
         if self.files.is_empty() || !source.is_file() {

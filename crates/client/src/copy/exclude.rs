@@ -2,8 +2,14 @@
 //!
 //! Each is translated to a glob for the path below the top of the copy. The two languages differ:
 //! to rsync, braces are ordinary characters, `**` may stand anywhere, and no class matches a slash.
+//!
+//! Patterns and paths are any bytes, but a glob is UTF-8. So in both glob and path, each byte but
+//! the slash is [spelled](spell) as two letters. While a pattern is parsed, a `char` is one byte.
 
 use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::iter;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::str::Chars;
 
@@ -23,7 +29,7 @@ pub struct Excludes {
 #[derive(Debug, thiserror::Error)]
 #[error("bad pattern \"{}\": {problem}", escape(.pattern))]
 pub struct PatternError {
-    pattern: String,
+    pattern: OsString,
     problem: String,
 }
 
@@ -36,25 +42,27 @@ struct Rule {
 impl Excludes {
     /// The first of `patterns` that matches a file decides. As in rsync, one that starts with `+ `
     /// keeps what it matches, and `!` drops the patterns before it.
-    pub fn new(patterns: &[impl AsRef<str>]) -> Result<Self, PatternError> {
+    pub fn new(patterns: &[impl AsRef<OsStr>]) -> Result<Self, PatternError> {
         let patterns = Vec::from_iter(patterns.iter().map(AsRef::as_ref));
         let in_force = patterns.rsplit(|&pattern| pattern == "!").next();
         let mut globs = GlobSetBuilder::new();
         let mut rules = Vec::new();
-        let bad = |pattern: &str, problem: String| PatternError {
+        let bad = |pattern: &OsStr, problem: String| PatternError {
             pattern: pattern.into(),
             problem,
         };
         for pattern in in_force.unwrap_or_default() {
-            for (glob, rule) in translate(pattern).map_err(|it| bad(pattern, it.into()))? {
+            let bytes = String::from_iter(pattern.as_bytes().iter().copied().map(char::from));
+            for (glob, rule) in translate(&bytes).map_err(|it| bad(pattern, it.into()))? {
                 let mut glob = GlobBuilder::new(&glob);
-                let glob = glob.literal_separator(true).backslash_escape(true).build();
+                let glob = glob.literal_separator(true).build();
                 globs.add(glob.map_err(|error| bad(pattern, error.kind().to_string()))?);
                 rules.push(rule);
             }
         }
         let globs = globs.build();
-        let globs = globs.map_err(|error| bad(&patterns.join(" "), error.kind().to_string()))?;
+        let globs = globs
+            .map_err(|error| bad(&patterns.join(OsStr::new(" ")), error.kind().to_string()))?;
         Ok(Self { globs, rules })
     }
 
@@ -63,9 +71,9 @@ impl Excludes {
         if self.rules.is_empty() {
             return false;
         }
-        // globset finds no name in a path that ends in a dot, so every path and glob gets an end.
-        let mut path = dir.join(name).into_os_string();
-        path.push(END);
+        let path = dir.join(name).into_os_string();
+        let mut path = String::from_iter(path.as_bytes().iter().flat_map(|&it| spell(it.into())));
+        path += END;
         let mut rules = self.globs.matches(path).into_iter().map(|n| self.rules[n]);
         let first = rules.find(|rule| is_dir || !rule.is_for_directories);
         first.is_some_and(|rule| rule.excludes)
@@ -109,12 +117,13 @@ fn to_glob(pattern: &str, has_wildcards: bool) -> Result<String, &'static str> {
                 rest = rest.as_str().trim_start_matches('*').chars();
                 glob += "{*,*/**/*}";
             }
-            '*' | '?' | '/' => glob.push(next),
+            '*' => glob.push(next),
+            '?' => glob += "??",
             '[' => glob += &class(&mut rest)?,
             '\\' if has_wildcards => {
-                glob.extend(['\\', rest.next().ok_or("it ends in a backslash")?]);
+                glob.extend(spell(rest.next().ok_or("it ends in a backslash")?));
             }
-            _ => glob.extend(['\\', next]),
+            _ => glob.extend(spell(next)),
         }
     }
     Ok(glob)
@@ -142,20 +151,26 @@ fn class(rest: &mut Chars<'_>) -> Result<String, &'static str> {
         members.insert(first);
         if !rest.as_str().starts_with("-]") && skip(rest, "-") {
             let last = member(rest)?;
-            if !last.is_ascii() {
-                return Err("a range can hold only ASCII characters");
-            }
             members.extend(first..=last);
         }
     }
-    // A glob's class has no escapes: `]` must come first and `-` last. No name holds a NUL, which
-    // here keeps a `!` or `^` from being first.
-    members.remove(&'/');
-    let first = if members.remove(&']') { "]" } else { "" };
-    let last = if members.remove(&'-') { "-" } else { "" };
-    let (not, slash) = if is_negated { ("!", "/") } else { ("", "") };
-    let members = String::from_iter(members);
-    Ok(format!("[{not}{first}\0{slash}{members}{last}]"))
+    let is_matched = |byte: &char| *byte != '/' && members.contains(byte) != is_negated;
+    let matched = ('\x01'..='\u{ff}').filter(is_matched);
+    // No name holds a NUL, which here keeps the list from being empty.
+    let matched = iter::once('\0').chain(matched);
+    let matched = Vec::from_iter(matched.map(|byte| String::from_iter(spell(byte))));
+    Ok(format!("{{{}}}", matched.join(",")))
+}
+
+/// A slash as it is, or else a letter for each half of the byte. The two halves have letters of
+/// their own, so that a wildcard cannot make the end of one byte pass for the start of another.
+fn spell(byte: char) -> impl Iterator<Item = char> {
+    let (high, low) = (byte as u8 >> 4, byte as u8 & 0xf);
+    let letters = match byte {
+        '/' => [Some(b'/'), None],
+        _ => [Some(b'A' + high), Some(b'a' + low)],
+    };
+    letters.into_iter().flatten().map(char::from)
 }
 
 fn named_class(name: &str) -> Result<fn(&char) -> bool, &'static str> {
@@ -181,4 +196,5 @@ fn skip(rest: &mut Chars<'_>, prefix: &str) -> bool {
     after.map(|after| *rest = after.chars()).is_some()
 }
 
+/// Ends every path and glob, so that an empty pattern matches nothing.
 const END: &str = "$";

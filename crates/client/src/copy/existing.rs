@@ -186,6 +186,7 @@ async fn has_same_contents(
     };
     let size = source.metadata().size;
     let mut pieces = Tasks::<Result<bool>>::new();
+    let mut compared = Compared { job, bytes: 0 };
     for offset in (0..size).step_by(job.piece_bytes) {
         let len = (size - offset).min(job.piece_bytes as u64) as usize;
         let permit = job.reserve_bytes(2 * len).await;
@@ -195,6 +196,7 @@ async fn has_same_contents(
                 return Ok(false);
             }
         }
+        compared.add(len as u64);
         let (job, ours, theirs) = (job.clone(), ours.clone(), theirs.clone());
         pieces.spawn(async move {
             let _permit = permit;
@@ -212,6 +214,28 @@ async fn has_same_contents(
         }
     }
     Ok(true)
+}
+
+/// Bytes that count as kept while their file is being compared. Afterwards the file is counted as a
+/// whole, as kept or as copied.
+struct Compared<'a> {
+    job: &'a Job,
+    bytes: u64,
+}
+
+impl Compared<'_> {
+    fn add(&mut self, len: u64) {
+        self.bytes += len;
+        self.job
+            .advance(|progress| progress.bytes_kept = progress.bytes_kept.saturating_add(len));
+    }
+}
+
+impl Drop for Compared<'_> {
+    fn drop(&mut self) {
+        self.job
+            .advance(|progress| progress.bytes_kept -= self.bytes);
+    }
 }
 
 /// How far the clocks of two machines are taken to differ at most, as Kerberos takes them to.

@@ -1,6 +1,7 @@
 //! What all the tasks of one copy share: its options, limits, progress and stop flag.
 
 use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -50,6 +51,8 @@ struct Reporter {
     reported: u64,
     /// The failure that stopped the copy.
     fatal: Option<Error>,
+    /// Whether the caller has given up the copy.
+    is_cancelled: bool,
 }
 
 /// The copy was stopped. Whatever stopped it has recorded the reason.
@@ -124,8 +127,44 @@ impl Job {
         self.walkers.clone().try_acquire_owned().ok()
     }
 
-    pub(super) fn stop(&self) {
+    /// Stops the copy for good.
+    pub(super) fn cancel(&self) {
+        self.reporter().is_cancelled = true;
+        self.stop();
+    }
+
+    fn stop(&self) {
         self.stop.send_replace(true);
+    }
+
+    /// If the copy has stopped because the destination is full, lets it go on, and returns that
+    /// failure. None of its tasks may be running.
+    pub(super) fn resume_if_full(&self) -> Option<Error> {
+        use ErrorKind::{QuotaExceeded, StorageFull};
+        let reporter = &mut *self.reporter();
+        let is_cancelled = reporter.is_cancelled;
+        let is_full = |error: &mut Error| matches!(error.kind(), QuotaExceeded | StorageFull);
+        let full = reporter.fatal.take_if(|it| !is_cancelled && is_full(it))?;
+        self.stop.send_replace(false);
+        Some(full)
+    }
+
+    /// Forgets the files and failures that another walk of the source will count again.
+    pub(super) fn count_afresh(&self) {
+        self.reporter().reported = 0;
+        self.advance(|progress| {
+            *progress = Progress {
+                deleted: progress.deleted,
+                bytes_total: progress.bytes_total,
+                files_total: progress.files_total,
+                is_total_known: progress.is_total_known,
+                ..Progress::default()
+            }
+        });
+    }
+
+    pub(super) fn has_deleted(&self) -> bool {
+        self.reporter().progress.deleted > 0
     }
 
     pub(super) fn is_stopped(&self) -> bool {
@@ -147,6 +186,15 @@ impl Job {
                 done = work => Ok(done),
             }
         }
+    }
+
+    /// The `next` item of a listing, which ends when the copy stops.
+    pub(super) fn next_unless_stopped<T>(
+        &self,
+        next: impl Future<Output = Option<T>>,
+    ) -> impl Future<Output = Option<T>> {
+        let next = self.unless_stopped(next);
+        async { next.await.unwrap_or(None) }
     }
 
     pub(super) fn advance(&self, change: impl FnOnce(&mut Progress)) {

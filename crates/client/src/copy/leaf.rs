@@ -72,7 +72,7 @@ async fn make_way<S: Source, D: Destination>(
         let reader = source.open().await?;
         reader.read_piece(0, 1, &walk.job.pool).await?;
     }
-    delete::remove(walk.clone(), into.clone(), other.clone()).await
+    delete::make_way(walk, into, other).await
 }
 
 /// A name in the destination, and the regular file or symlink that has it now.

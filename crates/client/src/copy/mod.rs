@@ -261,6 +261,6 @@ struct StopOnDrop(Arc<Job>);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
-        self.0.stop();
+        self.0.cancel();
     }
 }

@@ -133,6 +133,25 @@ impl Location {
         Ok(())
     }
 
+    /// Fails if this file, which has the attributes `own`, would hold the directory `missing` once
+    /// that is made.
+    pub(super) async fn check_not_above(&self, own: &Metadata, missing: &Self) -> Result<()> {
+        if !own.is_dir() || !self.is_on_machine_of(missing) {
+            return Ok(());
+        }
+        for path in Path::new(".").join(&missing.path).ancestors() {
+            match missing.with_path(path.into()).ancestry().await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Ok(above) if above.iter().any(|dir| dir.id() == own.id()) => {
+                    return Err(self.error(Cause::IntoItself));
+                }
+                // Any other failure recurs when the directory is made.
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
     /// The directory that must be made before a sync can copy `source` here, if there is one.
     pub(super) async fn missing_parent(&self, source: &Metadata) -> Result<Option<Self>> {
         let parent = match path::split(&self.path) {

@@ -5,6 +5,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -26,6 +27,10 @@ pub(super) trait Source: Clone + Send + Sync + 'static {
     /// The attributes when it was found.
     fn metadata(&self) -> &Metadata;
     fn error(&self, cause: Cause) -> Error;
+    /// Its URL or path.
+    fn subject(&self) -> String {
+        self.error(ErrorKind::Other.into()).subject().into()
+    }
     /// The attributes now.
     fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
     /// Opens the file, for its further attributes.
@@ -42,6 +47,11 @@ pub(super) trait Source: Clone + Send + Sync + 'static {
     }
     /// The root of the export that covers this directory, if there is one, or else the directory.
     fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
+    /// Whether the directory is known to be the top of a mount, even if its parent is on the same
+    /// file system.
+    fn is_bind_mount(&self) -> impl Future<Output = bool> + Send {
+        async { false }
+    }
     /// An error for each export below this directory that its entries do not lead to.
     fn hidden_exports(&self, _: &NestedExports) -> impl Future<Output = Result<Vec<Error>>> + Send {
         async { Ok(Vec::new()) }
@@ -53,6 +63,8 @@ pub(super) trait Source: Clone + Send + Sync + 'static {
     /// Asks a listing to fetch what [`Self::has_plain_acl`] needs, if it can.
     fn ask_for_acls(listing: &mut Self::Listing);
     fn next(listing: &mut Self::Listing) -> impl Future<Output = Option<Result<Self>>> + Send;
+    /// The entry that the last call of [`Self::next`] failed for, if it failed for just one.
+    fn failed_name(listing: &Self::Listing) -> Option<&OsStr>;
     fn open(&self) -> impl Future<Output = Result<Self::Reader>> + Send;
     /// Like [`Reader::read_piece`] from the start of a short file, but brings its ACL too.
     fn read_with_acl(
@@ -110,11 +122,6 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     fn open_dir(&self, entry: &Self::Entry) -> impl Future<Output = Result<Self>> + Send;
     /// Makes the directory `name` and opens it, or else opens the one that has the name by now.
     fn create_dir(&self, name: &OsStr, mode: u32) -> impl Future<Output = Result<Self>> + Send;
-    /// Whether the directory is known to be the top of a mount, even if its parent is on the same
-    /// file system.
-    fn is_bind_mount(&self) -> impl Future<Output = bool> + Send {
-        async { false }
-    }
     /// The time that a file here gets for `time`, if the protocol cannot carry that.
     fn nearest_time(&self, time: SystemTime) -> SystemTime {
         time
@@ -228,6 +235,14 @@ pub(super) async fn is_same_file(one: &impl Source, other: &impl Source) -> Resu
     let before = other.stat().await?.changed;
     let changed = one.stat().await?.changed;
     Ok((before..=other.stat().await?.changed).contains(&changed))
+}
+
+/// Whether this is a directory that a flitfs server makes up, in place of a mount point that it
+/// does not export or on the way to an export.
+pub(super) fn is_stand_in(dir: &Metadata) -> bool {
+    (dir.mode, dir.links, dir.size) == (0o555, 2, 0)
+        && dir.modified == dir.changed
+        && dir.accessed == dir.changed
 }
 
 /// A random temporary name. It does not contain the final name, which may already be of the maximum

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use tracing::warn;
+
 use super::job::Job;
 use super::links::HardLinks;
 use super::local::{LocalDir, LocalEntry};
@@ -14,7 +16,7 @@ use super::side::{Destination, Source};
 use super::stream::{self, Stream};
 use super::survey::Survey;
 use super::tree;
-use super::walk::Walk;
+use super::walk::{Pass, Walk};
 use crate::task::{Task, Tasks};
 use crate::{Cause, Follow, Result, path};
 
@@ -115,16 +117,45 @@ enum Earlier {
 }
 
 impl<D: OpenDir> SourceCopy<D> {
-    async fn run(self) -> Result<()> {
+    /// Deletions wait for the copies in their directory. So if those fill the destination, the
+    /// deletions are made in a pass of their own, and the copy starts again.
+    async fn run(mut self) -> Result<()> {
+        let job = self.job.clone();
+        match self.run_pass(Pass::Copy).await {
+            Err(error) if job.rules.delete && error.cause().is_lasting() => job.fail(error),
+            Ok(()) if job.rules.delete => {}
+            copied => return copied,
+        }
+        let Some(full) = job.resume_if_full() else {
+            return Ok(());
+        };
+        let deleted = self.run_pass(Pass::Delete).await;
+        if !job.has_deleted() {
+            return Err(full);
+        }
+        if deleted.is_err() || job.is_stopped() {
+            return deleted;
+        }
+        warn!("{full}; trying again, now that what the source lacks is deleted");
+        job.count_afresh();
+        self.links = Arc::default();
+        self.run_pass(Pass::Copy).await
+    }
+
+    async fn run_pass(&self, pass: Pass) -> Result<()> {
         let follow = follow(&self.job);
         let path = &self.source.path;
         match &self.source.client {
-            Some(client) => self.run_from(client.entry(path, follow)).await,
-            None => self.run_from(LocalEntry::find(path, follow)).await,
+            Some(client) => self.run_from(pass, client.entry(path, follow)).await,
+            None => self.run_from(pass, LocalEntry::find(path, follow)).await,
         }
     }
 
-    async fn run_from<S: Source>(&self, source: impl Future<Output = Result<S>>) -> Result<()> {
+    async fn run_from<S: Source>(
+        &self,
+        pass: Pass,
+        source: impl Future<Output = Result<S>>,
+    ) -> Result<()> {
         let job = &self.job;
         let planned = async {
             let source = source.await?;
@@ -136,7 +167,7 @@ impl<D: OpenDir> SourceCopy<D> {
         let (Some((dir, name)), source) = planned? else {
             return Ok(());
         };
-        let walk = Walk::new(job.clone(), self.links.clone());
+        let walk = Walk::new(job.clone(), pass, self.links.clone());
         Box::pin(tree::copy(walk, source, dir, name)).await
     }
 
@@ -158,6 +189,7 @@ impl<D: OpenDir> SourceCopy<D> {
         if let Some(umask) = rules.parents_umask
             && let Some(parent) = self.dest.missing_parent(own).await?
         {
+            self.source.check_not_above(own, &parent).await?;
             if rules.is_dry_run {
                 let is_named = !own.is_dir() && !path::ends_in_slash(&self.dest.path);
                 let new_name = self.dest.path.file_name().filter(|_| is_named);

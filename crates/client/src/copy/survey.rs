@@ -1,6 +1,7 @@
 //! Walking a tree only to look at it, several directories at a time.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use super::exclude::Excludes;
 use super::side::Source;
 use crate::path::DEPTH_MAX;
 use crate::task::{Task, Tasks};
-use crate::{Cause, NestedExports, Result};
+use crate::{Cause, Error, NestedExports, Result};
 
 /// Everything below a directory, each directory before its entries. The walk ends when this is
 /// dropped.
@@ -22,8 +23,49 @@ pub(super) struct Survey<S> {
 pub(super) struct Surveyed<S> {
     pub(super) entry: S,
     pub(super) path: PathBuf,
-    /// Whether a symlink led to it.
-    pub(super) is_followed: bool,
+    /// Whether a symlink led to it, or it is the top of another file system or export.
+    pub(super) is_root: bool,
+}
+
+/// An entry of a directory, under the rules of a copy.
+pub(super) enum Listed<S> {
+    Included { entry: S, is_followed: bool },
+    Excluded(OsString),
+    Failed(Error),
+}
+
+impl<S: Source> Listed<S> {
+    /// The next entry of the directory whose path for `excludes` is `dir`.
+    pub(super) async fn next(
+        listing: &mut S::Listing,
+        dir: &Path,
+        excludes: &Excludes,
+        follows_symlinks: bool,
+    ) -> Option<Self> {
+        let (found, is_followed, name) = match S::next(listing).await? {
+            Ok(link) if link.metadata().is_symlink() && follows_symlinks => {
+                let name = link.name().to_owned();
+                (Box::pin(link.follow()).await, true, Some(name))
+            }
+            Ok(entry) => (Ok(entry), false, None),
+            Err(error) => (Err(error), false, S::failed_name(listing).map(Into::into)),
+        };
+        Some(match (found, name) {
+            (Ok(entry), _) if excludes.matches(dir, entry.name(), entry.metadata().is_dir()) => {
+                Self::Excluded(entry.name().into())
+            }
+            (Ok(entry), _) => Self::Included { entry, is_followed },
+            // Its type is unknown, so as in rsync, a pattern for either type excludes it.
+            (Err(error), Some(name))
+                if !error.cause().is_lasting()
+                    && (excludes.matches(dir, &name, false)
+                        || excludes.matches(dir, &name, true)) =>
+            {
+                Self::Excluded(name)
+            }
+            (Err(error), _) => Self::Failed(error),
+        })
+    }
 }
 
 struct Surveyor<S> {
@@ -45,7 +87,12 @@ impl<S: Source> Survey<S> {
             exports: NestedExports::new(follows_symlinks),
             walkers: Arc::new(Semaphore::new(WALKERS_MAX)),
         });
-        let task = Some(Task::spawn(surveyor.directory(dir, path, Vec::new())));
+        let task = Some(Task::spawn(async move {
+            match dir.cross(&surveyor.exports).await {
+                Ok(dir) => surveyor.directory(dir, path, Vec::new()).await,
+                Err(error) => _ = surveyor.found.send(Err(error)).await,
+            }
+        }));
         Self { found, task }
     }
 
@@ -81,7 +128,6 @@ impl<S: Source> Surveyor<S> {
         path: PathBuf,
         mut ancestors: Vec<(u64, u64)>,
     ) -> Result<()> {
-        let dir = dir.cross(&self.exports).await?;
         if ancestors.contains(&dir.metadata().id()) {
             return Err(dir.error(Cause::DirectoryLoop));
         }
@@ -91,35 +137,24 @@ impl<S: Source> Surveyor<S> {
         ancestors.push(dir.metadata().id());
         let mut listing = dir.list().await?;
         let mut walks = Tasks::new();
-        while let Some(entry) = S::next(&mut listing).await {
-            let (entry, is_followed) = match entry {
-                Ok(link) if link.metadata().is_symlink() && self.follows_symlinks => {
-                    (link.follow().await, true)
+        let (excludes, follows) = (&self.excludes, self.follows_symlinks);
+        while let Some(listed) = Listed::<S>::next(&mut listing, &path, excludes, follows).await {
+            let found = match listed {
+                Listed::Included { entry, is_followed } => {
+                    self.survey(&dir, &path, entry, is_followed).await
                 }
-                entry => (entry, false),
+                Listed::Excluded(_) => continue,
+                Listed::Failed(error) => Err(error),
             };
-            let entry = match entry {
-                Ok(entry) => entry,
-                Err(error) => {
-                    _ = self.found.send(Err(error)).await;
-                    continue;
-                }
-            };
-            let is_dir = entry.metadata().is_dir();
-            if self.excludes.matches(&path, entry.name(), is_dir) {
-                continue;
-            }
-            let path = path.join(entry.name());
-            let walk = is_dir.then(|| {
+            let below = found
+                .as_ref()
+                .ok()
+                .filter(|it| it.entry.metadata().is_dir());
+            let walk = below.map(|below| {
                 let this = self.clone();
-                this.directory(entry.clone(), path.clone(), ancestors.clone())
+                this.directory(below.entry.clone(), below.path.clone(), ancestors.clone())
             });
-            let found = Surveyed {
-                entry,
-                path,
-                is_followed,
-            };
-            _ = self.found.send(Ok(found)).await;
+            _ = self.found.send(found).await;
             let Some(walk) = walk else { continue };
             match self.walkers.clone().try_acquire_owned() {
                 Ok(permit) => walks.spawn(async move {
@@ -132,6 +167,29 @@ impl<S: Source> Surveyor<S> {
         }
         while walks.next().await.is_some() {}
         Ok(())
+    }
+
+    /// Describes an entry of `dir`, or the export that covers it.
+    async fn survey(
+        &self,
+        dir: &S,
+        dir_path: &Path,
+        mut entry: S,
+        is_followed: bool,
+    ) -> Result<Surveyed<S>> {
+        let path = dir_path.join(entry.name());
+        let listed = *entry.metadata();
+        let mut is_root = is_followed;
+        if listed.is_dir() {
+            entry = entry.cross(&self.exports).await?;
+            is_root |=
+                listed.device != dir.metadata().device || listed.id() != entry.metadata().id();
+        }
+        Ok(Surveyed {
+            entry,
+            path,
+            is_root,
+        })
     }
 }
 

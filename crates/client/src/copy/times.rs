@@ -39,7 +39,7 @@ impl Rounding {
         let wanted = dir.nearest_time(source.modified);
         let difference = distance(copy.modified, wanted);
         let is_rounded = difference == 0
-            || difference < widest_step(copy.modified) && difference < self.step(dir).await?;
+            || difference < widest_step(copy.modified) && difference < self.step(dir, copy).await?;
         Ok(if is_rounded {
             Ordering::Equal
         } else {
@@ -47,18 +47,20 @@ impl Rounding {
         })
     }
 
-    async fn step(&self, dir: &impl Destination) -> Result<u128> {
+    async fn step(&self, dir: &impl Destination, copy: &Metadata) -> Result<u128> {
+        // Where nothing can be written, the ctime serves: the file system has chosen it itself.
+        let assumed = widest_step(copy.changed);
         let device = dir.initial_metadata().device;
         let mut by_device = self.by_device.lock().await;
         if let Some(&step) = by_device.get(&device) {
             return Ok(step);
         }
         if !self.may_write {
-            return Ok(STEP_ASSUMED);
+            return Ok(assumed);
         }
         let step = match Box::pin(measure(dir)).await {
             Err(error) if error.cause().is_lasting() => return Err(error),
-            Err(_) => return Ok(STEP_ASSUMED),
+            Err(_) => return Ok(assumed),
             Ok(step) => step,
         };
         if by_device.len() == DEVICES_MAX {
@@ -107,6 +109,4 @@ fn distance(one: SystemTime, other: SystemTime) -> u128 {
 const SECOND: u128 = 1_000_000_000;
 /// Those of FAT, of many older file systems, of exFAT, of object stores, of UFS, and of NTFS.
 const STEPS: [u128; 6] = [2 * SECOND, SECOND, 10_000_000, 1_000_000, 1000, 100];
-/// Where nothing can be written, whole seconds count, as they do for rsync.
-const STEP_ASSUMED: u128 = SECOND;
 const DEVICES_MAX: usize = 1024;

@@ -18,14 +18,16 @@ use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
 
+use tracing::warn;
+
 use super::directory::{DestDir, DestListing};
 use super::job::Job;
 use super::names::{DestName, NameSet};
 use super::permissions::{OWNER_BITS, Permissions};
 use super::progress::ChangeKind;
-use super::side::{self, Destination, Source, TempFile};
-use super::survey::Survey;
-use super::walk::Walk;
+use super::side::{self, Destination, Source};
+use super::survey::{Listed, Survey};
+use super::walk::{Pass, Walk, check_distinct};
 use super::{delete, existing, leaf};
 use crate::mount::SetAttributes;
 use crate::path::DEPTH_MAX;
@@ -45,6 +47,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
     }
     let into = Arc::new(DestDir::new(dir, PathBuf::new()));
     match name {
+        Some(_) if walk.pass == Pass::Delete => {}
         Some(name) if source.metadata().is_dir() => {
             directory(walk.clone(), source, into.clone(), name, None).await?;
         }
@@ -70,7 +73,7 @@ pub(super) async fn plan_new(job: &Job, source: impl Source, path: PathBuf) {
         return;
     }
     let mut survey = Survey::new(source, path, &job.rules.excludes, job.rules.follow_symlinks);
-    while let Ok(Some(found)) = job.unless_stopped(survey.next()).await {
+    while let Some(found) = job.next_unless_stopped(survey.next()).await {
         match found {
             Ok(found) => plan_one(job, &found.entry, &found.path).await,
             Err(error) => job.record(Err(error)),
@@ -100,10 +103,12 @@ async fn contents<S: Source, D: Destination>(
     let own = *source.entry.metadata();
     let found = into.dir.initial_metadata().mode;
     check_distinct(job, &source.entry, &into.dir, Cause::OntoItself).await?;
-    if job.rules.archive {
+    if job.rules.archive || side::is_stand_in(&own) {
         let permissions = Permissions::of(&source.entry).await?;
         return fill_as_copy(walk, source, &permissions, into.clone(), None).await;
     }
+    let level = TreeLevel::new(walk, &source.entry, into.clone(), None);
+    let listing = level.list_early(walk).await?;
     // A destination that has the source's mode is taken to be the result of an earlier sync. It is
     // made writable for now, and gets the source's times afterwards.
     let was_synced = job.rules.is_sync && into.has_mode_of(&source.entry).await?;
@@ -117,8 +122,7 @@ async fn contents<S: Source, D: Destination>(
         into.set_if_ours(SetAttributes::mode(found | OWNER_BITS))
             .await?;
     }
-    let level = TreeLevel::new(walk, &source.entry, into.clone(), None);
-    level.fill(walk, source).await;
+    level.fill(walk, source, listing).await;
     if is_ours_to_set {
         let mode = Some(mode).filter(|&mode| mode != found | OWNER_BITS);
         into.set_if_ours(side::settings(mode, &own)).await?;
@@ -142,39 +146,28 @@ impl<S: Source> SourceDir<S> {
         dir: S,
         parent: Option<&TreeLevel<D>>,
     ) -> Result<Self> {
-        let entry = dir.cross(&walk.source_exports).await?;
+        let note = |error: &_| walk.note_listing_failure(error);
+        let entry = dir.cross(&walk.source_exports).await.inspect_err(note)?;
         let hidden = entry.hidden_exports(&walk.source_exports).await?;
         let is_complete = hidden.is_empty();
         for error in hidden {
             walk.job.record(Err(error));
         }
+        if side::is_stand_in(entry.metadata()) {
+            warn!(
+                "{}: the server hides what this holds, as it does for a mount point that it does \
+                 not export; what is hidden is neither copied nor deleted",
+                entry.subject()
+            );
+        }
         if let Some(parent) = parent {
             parent.check_descent(&walk.job, &entry).await?;
         }
         Ok(Self {
-            listing: entry.list().await?,
+            listing: entry.list().await.inspect_err(note)?,
             entry,
             is_complete,
         })
-    }
-
-    /// The next entry that can be read. The listing ends when the job stops.
-    async fn next(&mut self, job: &Job) -> Option<S> {
-        loop {
-            let next = async {
-                Some(match S::next(&mut self.listing).await? {
-                    Ok(link) if link.metadata().is_symlink() && job.rules.follow_symlinks => {
-                        Box::pin(link.follow()).await
-                    }
-                    entry => entry,
-                })
-            };
-            match job.unless_stopped(next).await.ok()?? {
-                Ok(entry) => return Some(entry),
-                Err(error) => job.record(Err(error)),
-            }
-            self.is_complete = false;
-        }
     }
 }
 
@@ -199,6 +192,10 @@ fn directory<S: Source, D: Destination>(
         let (permissions, existing) =
             tokio::join!(Permissions::of(&source.entry), into.find(&name));
         let (permissions, mut existing) = (permissions?, existing?);
+        if walk.pass == Pass::Delete && !existing.as_ref().is_some_and(|it| it.metadata().is_dir())
+        {
+            return Ok(());
+        }
         if let Some(other) = existing.take_if(|it| !it.metadata().is_dir())
             && (parent.is_none() || !make_way(&walk, &source.entry, &into, &other).await?)
         {
@@ -217,11 +214,19 @@ fn directory<S: Source, D: Destination>(
         let copy = Arc::new(DestDir::new(copy.await?, path));
         // Refuse a copy onto the source before the mode is changed. The listing would also meet
         // this copy's temporary files, and could copy one onto another.
-        if let Err(error) = check_distinct(job, &source.entry, &copy.dir, Cause::OntoItself).await {
+        let checked = async {
+            check_distinct(job, &source.entry, &copy.dir, Cause::OntoItself).await?;
+            walk.check_not_source(&copy.dir).await
+        };
+        if let Err(error) = checked.await {
             if !job.rules.is_dry_run {
                 // The check has changed the directory's times, so restore them.
-                copy.set_if_ours(side::settings(None, source.entry.metadata()))
+                copy.set_if_ours(side::settings(None, copy.dir.initial_metadata()))
                     .await?;
+            }
+            if job.rules.delete && matches!(error.cause(), Cause::SourceInDestination) {
+                job.fail(error);
+                return Ok(());
             }
             return Err(error);
         }
@@ -241,8 +246,9 @@ async fn make_way<S: Source, D: Destination>(
         return Ok(false);
     }
     // Nothing is deleted for the sake of a directory that cannot be read.
-    S::next(&mut source.list().await?).await.transpose()?;
-    delete::remove(walk.clone(), into.clone(), other.clone()).await
+    let first = S::next(&mut source.list().await?).await.transpose();
+    first.inspect_err(|error| walk.note_listing_failure(error))?;
+    delete::make_way(walk, into, other).await
 }
 
 /// Gives `copy` the contents and the attributes of `source`.
@@ -255,6 +261,23 @@ async fn fill_as_copy<S: Source, D: Destination>(
 ) -> Result<()> {
     let job = &walk.job;
     let own = *source.entry.metadata();
+    let is_top = parent.is_none();
+    let level = TreeLevel::new(walk, &source.entry, copy.clone(), parent);
+    let listing = level.list_early(walk).await?;
+    if side::is_stand_in(&own) && !copy.dir.is_new() {
+        // The attributes of a stand-in are made up, so the copy keeps those that it has.
+        let mode = copy.dir.initial_metadata().mode;
+        let is_locked = mode & OWNER_BITS != OWNER_BITS && !job.rules.is_dry_run;
+        if is_locked {
+            copy.set_if_ours(SetAttributes::mode(mode | OWNER_BITS))
+                .await?;
+        }
+        level.fill(walk, source, listing).await;
+        if is_locked {
+            copy.set_if_ours(SetAttributes::mode(mode)).await?;
+        }
+        return copy.dir.flush().await;
+    }
     let mut prepared = Box::pin(copy.prepare(job, &source.entry, permissions)).await?;
     let path = || copy.path.clone();
     if copy.dir.is_new() {
@@ -262,15 +285,14 @@ async fn fill_as_copy<S: Source, D: Destination>(
     } else if !prepared.was_right {
         job.itemize(ChangeKind::Attributes, path, true).await;
     }
-    if job.rules.is_sync && parent.is_none() && !job.rules.is_dry_run {
+    if job.rules.is_sync && is_top && !job.rules.is_dry_run {
         // Set the mode now, in case this sync is killed: the next sync will find that the top
         // directory exists, and will not change its mode.
         copy.open_up(&mut prepared).await?;
     }
-    let level = TreeLevel::new(walk, &source.entry, copy, parent);
-    level.fill(walk, source).await;
+    level.fill(walk, source, listing).await;
     // Finish even if the job has stopped, since `prepare` may have made the directory writable.
-    level.copy.finish(job, &prepared, &own).await
+    copy.finish(job, &prepared, &own).await
 }
 
 impl<D: Destination> TreeLevel<D> {
@@ -289,9 +311,41 @@ impl<D: Destination> TreeLevel<D> {
         })
     }
 
-    async fn fill<S: Source>(self: &Arc<Self>, walk: &Arc<Walk<S, D>>, mut source: SourceDir<S>) {
+    /// In a sync that deletes, lists the copy before its attributes are changed, if its mode allows
+    /// that. It may turn out to be a directory that must be left alone.
+    async fn list_early<S: Source>(
+        &self,
+        walk: &Walk<S, D>,
+    ) -> Result<Option<DestListing<D::Entry>>> {
+        if !walk.job.rules.delete || self.copy.was_unlistable() {
+            return Ok(None);
+        }
+        self.list(walk).await.map(Some)
+    }
+
+    async fn list<S: Source>(&self, walk: &Walk<S, D>) -> Result<DestListing<D::Entry>> {
+        if walk.job.rules.delete && self.copy.was_unlistable() {
+            Box::pin(walk.search_unlocked(&self.copy)).await;
+        }
+        let found = self.copy.list(&walk.job).await?;
+        delete::check_not_state_directory(walk, &self.copy, &found.extraneous).await?;
+        Ok(found)
+    }
+
+    /// Copies the entries of `source`, and then deletes what it lacks. `listing` is the result of
+    /// [`Self::list_early`].
+    async fn fill<S: Source>(
+        self: &Arc<Self>,
+        walk: &Arc<Walk<S, D>>,
+        mut source: SourceDir<S>,
+        listing: Option<DestListing<D::Entry>>,
+    ) {
         let job = &walk.job;
-        let mut found = match self.copy.list(job).await {
+        let found = match listing {
+            Some(found) => Ok(found),
+            None => self.list(walk).await,
+        };
+        let mut found = match found {
             Ok(found) => found,
             Err(error) => return job.record(Err(error)),
         };
@@ -300,15 +354,24 @@ impl<D: Destination> TreeLevel<D> {
         }
         let mut children = Tasks::new();
         let mut names = NameSet::default();
-        while let Some(child) = source.next(job).await {
-            let is_dir = child.metadata().is_dir();
-            let excludes = &job.rules.excludes;
-            let is_excluded = excludes.matches(&self.copy.path, child.name(), is_dir);
-            self.spare(&mut found.extraneous, child.name(), is_excluded)
-                .await;
-            if is_excluded {
-                continue;
-            }
+        let (excludes, follows) = (&job.rules.excludes, job.rules.follow_symlinks);
+        loop {
+            let next = Listed::<S>::next(&mut source.listing, &self.copy.path, excludes, follows);
+            let child = match job.next_unless_stopped(next).await {
+                Some(Listed::Included { entry, .. }) => entry,
+                Some(Listed::Excluded(name)) => {
+                    self.spare(&mut found.extraneous, &name, true).await;
+                    continue;
+                }
+                Some(Listed::Failed(error)) => {
+                    source.is_complete = false;
+                    walk.note_listing_failure(&error);
+                    job.record(Err(error));
+                    continue;
+                }
+                None => break,
+            };
+            self.spare(&mut found.extraneous, child.name(), false).await;
             let name = names.add(child.name());
             // A collision with an earlier variant of the name shows only once that variant is in
             // place, so wait for the running copies.
@@ -318,9 +381,12 @@ impl<D: Destination> TreeLevel<D> {
             while children.reap(usize::MAX).await.is_some() {}
         }
         drop(source.listing);
+        let extraneous = found.into_extraneous();
+        if extraneous.is_empty() {
+            names = NameSet::default();
+        }
         while children.next().await.is_some() {}
         if source.is_complete && !job.is_stopped() {
-            let extraneous = found.extraneous;
             let deleted = delete::extraneous(walk, &source.entry, &names, &self.copy, extraneous);
             job.record(deleted.await);
         }
@@ -355,6 +421,14 @@ impl<D: Destination> TreeLevel<D> {
     ) {
         let job = &walk.job;
         let own = *child.metadata();
+        if !own.is_dir() && walk.pass == Pass::Delete {
+            // The lookup shows whether the destination has the file under a name that it did not
+            // list, which must not be deleted.
+            if found.find_like(&name.text, &own).is_none() {
+                job.record(Box::pin(self.copy.find(&name)).await.map(drop));
+            }
+            return;
+        }
         if !own.is_dir() {
             let leftovers = found.leftovers.take(&name.text);
             if !name.follows_variant
@@ -401,31 +475,5 @@ impl<D: Destination> TreeLevel<D> {
             top = level;
         }
         check_distinct(job, child, &top.copy.dir, Cause::IntoItself).await
-    }
-}
-
-/// Fails with `cause` if `source` is the directory `copy`.
-///
-/// A snapshot has the same inode number and ctime too. So unless this is a dry run, it changes
-/// `copy`, and checks whether the ctime of `source` changes with it.
-async fn check_distinct(
-    job: &Job,
-    source: &impl Source,
-    copy: &impl Destination,
-    cause: Cause,
-) -> Result<()> {
-    if source.metadata().inode != copy.initial_metadata().inode {
-        return Ok(());
-    }
-    if !job.rules.is_dry_run {
-        let (temp_file, _) = copy
-            .create_temp_file(OsStr::new(""), side::temporary_name(), None)
-            .await?;
-        temp_file.discard().await?;
-    }
-    if side::is_same_file(source, &copy.as_entry()).await? {
-        Err(source.error(cause))
-    } else {
-        Ok(())
     }
 }

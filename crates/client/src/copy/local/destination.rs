@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rustix::fs::{self, Access, AtFlags, Mode, OFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{self, Access, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::flush::Flush;
@@ -160,14 +160,6 @@ impl Destination for LocalDir {
 
     async fn create_dir(&self, name: &OsStr, mode: u32) -> Result<Self> {
         self.enter(name, Some(mode)).await
-    }
-
-    async fn is_bind_mount(&self) -> bool {
-        let found = self.dir.with(|dir| {
-            let found = fs::statx(dir, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?;
-            Ok(found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
-        });
-        found.await.unwrap_or(false)
     }
 
     async fn cross(self, _: &NestedExports) -> Result<Self> {

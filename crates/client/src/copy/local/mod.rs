@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flitfs_runtime::Pool;
-use rustix::fs::{self, AtFlags, Mode, OFlags, SeekFrom};
+use rustix::fs::{self, AtFlags, Mode, OFlags, SeekFrom, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 
 use self::batch::Batcher;
@@ -140,7 +140,9 @@ pub(super) struct LocalListing {
     /// `None` after the last entry.
     stream: Option<fs::Dir>,
     wants_acls: bool,
-    ready: VecDeque<Result<LocalEntry>>,
+    /// A failure comes with the name of its entry, unless it is the directory's own.
+    ready: VecDeque<Result<LocalEntry, (Option<OsString>, Error)>>,
+    failed_name: Option<OsString>,
 }
 
 impl LocalEntry {
@@ -273,6 +275,15 @@ impl Source for LocalEntry {
         Ok(self)
     }
 
+    async fn is_bind_mount(&self) -> bool {
+        let found = self.with_name(|dir, name, _| {
+            let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+            let found = fs::statx(or_cwd(dir), name, flags, StatxFlags::empty())?;
+            Ok(found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+        });
+        found.await.unwrap_or(false)
+    }
+
     async fn follow(self) -> Result<Self> {
         let look_up = move || Self::look_up(self.dir, self.name, Follow::Yes);
         self.disk.batcher.run(look_up).await
@@ -292,6 +303,7 @@ impl Source for LocalEntry {
             stream: Some(stream),
             wants_acls: false,
             ready: VecDeque::new(),
+            failed_name: None,
         })
     }
 
@@ -308,7 +320,14 @@ impl Source for LocalEntry {
             let batcher = &listing.dir.disk().batcher;
             *listing = batcher.run_many(LISTING_BATCH_CALLS, read).await;
         }
-        listing.ready.pop_front()
+        Some(listing.ready.pop_front()?.map_err(|(name, error)| {
+            listing.failed_name = name;
+            error
+        }))
+    }
+
+    fn failed_name(listing: &LocalListing) -> Option<&OsStr> {
+        listing.failed_name.as_deref()
     }
 
     async fn open(&self) -> Result<LocalFile> {
@@ -338,8 +357,9 @@ impl LocalListing {
         let ready = batch.into_iter().filter_map(|entry| match entry {
             Ok(entry) if path::is_dot(entry.file_name().to_bytes()) => None,
             Ok(entry) => {
-                let name = OsStr::from_bytes(entry.file_name().to_bytes()).into();
-                let found = LocalEntry::look_up(Some(dir.clone()), name, Follow::No);
+                let name = OsStr::from_bytes(entry.file_name().to_bytes());
+                let found = LocalEntry::look_up(Some(dir.clone()), name.into(), Follow::No);
+                let found = found.map_err(|error| (Some(name.into()), error));
                 Some(found.map(|mut found| {
                     let file = &found.metadata;
                     found.has_plain_acl = wants_acls
@@ -350,10 +370,11 @@ impl LocalListing {
                     found
                 }))
             }
-            Err(errno) => Some(Err(Error::new(escape(dir.path()), errno))),
+            Err(errno) => Some(Err((None, Error::new(escape(dir.path()), errno)))),
         });
         Self {
             ready: ready.collect(),
+            failed_name: None,
             stream: has_more.then_some(stream),
             wants_acls,
             dir,

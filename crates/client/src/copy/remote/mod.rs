@@ -105,6 +105,10 @@ impl Source for DirEntry {
         listing.next().await
     }
 
+    fn failed_name(listing: &ReadDir) -> Option<&OsStr> {
+        listing.failed_name()
+    }
+
     async fn open(&self) -> Result<File> {
         let open = self.client().mount().open_deferred(self.node());
         Ok(File::new(self.client(), self.path(), open))
