@@ -31,6 +31,8 @@ pub(super) struct Flusher {
     /// A directory that was opened before any file was written. `syncfs` on it reports each failure
     /// to write since then.
     dir: File,
+    /// An unnamed file, for finding out whether the file system still takes changes.
+    witness: File,
     /// The `fsync` calls that may be under way before files start to wait for `syncfs`.
     fsyncs: Semaphore,
     state: Mutex<State>,
@@ -50,17 +52,10 @@ struct State {
 impl Flush {
     /// The way for the file system of `dir`. This blocks.
     pub(super) fn of(dir: &File) -> Self {
-        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         match fs::fstatfs(dir).map(|it| it.f_type as u32) {
             Ok(TMPFS) => Self::Needless,
             Ok(EXT4 | XFS | BTRFS) if *SYNCFS_REPORTS_ERRORS => {
-                fs::openat(dir, ".", flags, Mode::empty()).map_or(Self::Each, |dir| {
-                    Self::Together(Arc::new(Flusher {
-                        dir: dir.into(),
-                        fsyncs: Semaphore::new(FSYNCS_MAX),
-                        state: Mutex::default(),
-                    }))
-                })
+                Flusher::new(dir).map_or(Self::Each, |flusher| Self::Together(Arc::new(flusher)))
             }
             _ => Self::Each,
         }
@@ -85,6 +80,27 @@ impl Flush {
 }
 
 impl Flusher {
+    fn new(dir: &File) -> rustix::io::Result<Self> {
+        let open = |flags| fs::openat(dir, ".", flags | OFlags::CLOEXEC, Mode::empty());
+        Ok(Self {
+            dir: open(OFlags::DIRECTORY)?.into(),
+            witness: open(OFlags::TMPFILE | OFlags::WRONLY)?.into(),
+            fsyncs: Semaphore::new(FSYNCS_MAX),
+            state: Mutex::default(),
+        })
+    }
+
+    /// Returns whether all of the file system is on stable storage. This blocks.
+    fn sync(&self) -> bool {
+        // Without a journal, ext4's `syncfs` writes some blocks after it has flushed the disk's
+        // cache. The `fsync` flushes that again.
+        let is_synced = fs::syncfs(&self.dir).is_ok() && self.dir.sync_all().is_ok();
+        // On Linux 6.12, both succeed if the journal's commit has failed before they could wait for
+        // it. But the next change fails, and after that so does each `fsync`.
+        let takes_changes = [1, 0].iter().all(|&len| self.witness.set_len(len).is_ok());
+        is_synced && takes_changes
+    }
+
     /// Joins the files that wait for the next `syncfs`, if that is worth it. It `is_busy` if many
     /// files are being flushed.
     fn join(self: &Arc<Self>, is_busy: bool) -> Option<oneshot::Receiver<bool>> {
@@ -119,10 +135,7 @@ impl Flusher {
             }
             let this = self.clone();
             let started = Instant::now();
-            // Without a journal, ext4's `syncfs` writes some blocks after it has flushed the disk's
-            // cache. The `fsync` flushes that again.
-            let sync = move || fs::syncfs(&this.dir).is_ok() && this.dir.sync_all().is_ok();
-            let is_synced = blocking(sync).await;
+            let is_synced = blocking(move || this.sync()).await;
             let elapsed = started.elapsed();
             let mut state = self.state.lock();
             state.has_failed |= !is_synced;
