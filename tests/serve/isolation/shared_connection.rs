@@ -13,7 +13,7 @@ use super::fixture::{CONTENTS, Fixture};
 
 tests_with_disks! {
     async fn writes_that_would_take_all_slots_or_credits_hold_up_no_other_export() {
-        assert_healthy_export_is_reachable("stalled", 100, 4096).await;
+        assert_healthy_export_is_reachable("stalled", 300, 4096).await;
     }
 
     async fn writes_that_wait_for_memory_hold_up_no_other_export() {
@@ -27,7 +27,7 @@ tests_with_disks! {
 
 /// Has each of the [`CLIENTS`] start `count` writes of `bytes` to a frozen disk at `mount_point`,
 /// and then use the healthy export over the same connection.
-async fn assert_healthy_export_is_reachable(mount_point: &str, count: u8, bytes: usize) {
+async fn assert_healthy_export_is_reachable(mount_point: &str, count: u16, bytes: usize) {
     let exports: &[_] = if mount_point == "stalled" {
         &["healthy", "stalled"]
     } else {
@@ -53,7 +53,11 @@ async fn assert_healthy_export_is_reachable(mount_point: &str, count: u8, bytes:
         for block in 0..count {
             let file = stalled.clone();
             let offset = u64::from(block) * bytes as u64;
-            writes.spawn(async move { file.write_at(offset, vec![block; bytes]).await.unwrap() });
+            writes.spawn(async move {
+                file.write_at(offset, vec![block as u8; bytes])
+                    .await
+                    .unwrap()
+            });
         }
     }
     until(async || fixture.home.read("log").contains("is stalled")).await;
@@ -66,7 +70,7 @@ async fn assert_healthy_export_is_reachable(mount_point: &str, count: u8, bytes:
 
     fixture.disk.resume();
     writes.join_all().await;
-    let expected = Vec::from_iter((0..count).map(|block| vec![block; bytes])).concat();
+    let expected = Vec::from_iter((0..count).map(|block| vec![block as u8; bytes])).concat();
     for (_, _, path) in clients {
         assert!(fs::read(path).unwrap() == expected);
     }

@@ -44,7 +44,15 @@ pub(super) enum SequenceOutcome {
 
 impl Session {
     /// The limits that we ask for, for a session over this many `connections`.
-    pub(super) fn channel(connections: usize) -> Channel {
+    pub(super) fn channel(transport: flitfs_rpc::Transport, connections: usize) -> Channel {
+        // Small changes wait for the server's disk, and the more of them there are, the more share
+        // a flush. Over RDMA, slots beyond the credits would be of no use.
+        let slots = match transport {
+            flitfs_rpc::Transport::Rdma(_) => {
+                SLOTS_PER_RDMA_CONNECTION.saturating_mul(connections as u32)
+            }
+            flitfs_rpc::Transport::Tcp | flitfs_rpc::Transport::Udp => SLOTS_MAX,
+        };
         Channel {
             header_pad_bytes: 0,
             request_bytes_max: (PAYLOAD_BYTES_MAX + HEADERS_BYTES_MAX) as u32,
@@ -52,7 +60,7 @@ impl Session {
             cached_bytes_max: HEADERS_BYTES_MAX as u32,
             // Linux's limit, and enough to look up 16 names.
             operations_max: 50,
-            slots: SLOTS_MAX.min(SLOTS_PER_CONNECTION.saturating_mul(connections as u32)),
+            slots: SLOTS_MAX.min(slots),
             rdma_ird: None,
         }
     }
@@ -206,7 +214,7 @@ const ENDS_SESSION: [Status; 9] = [
 ];
 
 /// As many slots as Linux and flitfs grant RDMA credits.
-const SLOTS_PER_CONNECTION: u32 = 64;
+const SLOTS_PER_RDMA_CONNECTION: u32 = 64;
 /// Room for all of a call or reply but its data.
 pub(super) const HEADERS_BYTES_MAX: usize = 2048;
 /// Our longest call that cannot be split has seven operations. Linux demands this many too.

@@ -414,7 +414,7 @@ async fn streams_that_nobody_polls_hold_up_no_other_call() {
     served.write("file", "contents");
     let mount = served.mount();
     // That is more than a session has slots.
-    let mut listings: Vec<_> = (0..100)
+    let mut listings: Vec<_> = (0..300)
         .map(|_| mount.read_dir(mount.root(), Cookie::START))
         .collect();
     for listing in &mut listings {

@@ -70,7 +70,7 @@ async fn a_read_whose_reply_is_lost_is_made_again() {
 async fn dropped_calls_leave_their_slots_usable() {
     let setup = RelayedServer::new();
     let client = setup.connect().await;
-    for _ in 0..200 {
+    for _ in 0..300 {
         // The call takes its slot, and is dropped before it can be answered.
         tokio::select! {
             biased;

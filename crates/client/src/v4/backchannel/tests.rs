@@ -22,7 +22,7 @@ fn backchannel() -> Backchannel {
         session: SESSION,
         sequence: 1,
         flags: 0,
-        fore: Session::channel(1),
+        fore: Session::channel(flitfs_rpc::Transport::Tcp, 1),
         back: channel(usize::MAX),
     };
     let backchannel = Backchannel::default();

@@ -170,7 +170,7 @@ impl Lease {
             client: registration.client.unwrap_or_default(),
             sequence: registration.sequence,
             flags: v4::CreateSession::CONN_BACK_CHAN,
-            fore: Session::channel(self.connection.count),
+            fore: Session::channel(self.connection.rpc.transport(), self.connection.count),
             back: crate::v4::backchannel::channel(self.connection.first().callback_bytes_max()),
             callbacks: v4::BackchannelCtl {
                 program: callback::PROGRAM,

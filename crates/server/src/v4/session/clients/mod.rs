@@ -263,10 +263,11 @@ impl ClientTable {
     }
 
     fn slots_max(&self) -> u32 {
-        if self.sessions.len() < LARGE_SESSIONS_MAX {
-            LARGE_SESSION_SLOTS
-        } else {
-            SMALL_SESSION_SLOTS
+        // Later sessions get fewer, so that the cached replies of all slots fit in 252 MiB.
+        match self.sessions.len() {
+            ..16 => 256,
+            16..512 => 64,
+            _ => 8,
         }
     }
 
@@ -369,11 +370,6 @@ impl ClientTable {
 }
 
 const UNCONFIRMED_MAX: usize = 1024;
-/// Sessions beyond this many get fewer slots, so that the cached replies of all slots fit in 240
-/// MiB.
-const LARGE_SESSIONS_MAX: usize = 512;
-const LARGE_SESSION_SLOTS: u32 = 64;
-const SMALL_SESSION_SLOTS: u32 = 8;
 
 #[cfg(test)]
 mod tests;

@@ -199,7 +199,7 @@ fn unconfirmed_records_clients_and_sessions_are_bounded() {
         fixture.join(&index.to_string())
     });
     let slots: u32 = sessions.map(|session| session.limits.fore.slots).sum();
-    assert_eq!(slots, 60 * 1024);
+    assert_eq!(slots, 63 * 1024);
     let late = fixture.exchange("late", 0, 1).unwrap();
     assert_eq!(fixture.create(late, 1), Err(Status::NOSPC));
     let restarted = fixture.exchange("0", 0, 2).unwrap();

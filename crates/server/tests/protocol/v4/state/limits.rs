@@ -75,8 +75,8 @@ fn a_session_gets_no_more_operations_slots_or_kept_bytes_than_stated() {
     };
     assert_eq!(run(65, next), Err(Status::TOO_MANY_OPS));
     assert_eq!(run(64, next), Ok(()));
-    assert_eq!(run(1, in_slot(64)), Err(Status::BADSLOT));
-    assert_eq!(run(1, in_slot(63)), Ok(()));
+    assert_eq!(run(1, in_slot(256)), Err(Status::BADSLOT));
+    assert_eq!(run(1, in_slot(255)), Ok(()));
 
     let write = crate::v4::harness::write(0, &[7; 4096]);
     session.on(file, write).unwrap();
