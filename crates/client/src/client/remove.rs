@@ -10,6 +10,7 @@ use std::future;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -23,8 +24,9 @@ use crate::{Cause, Client, DirEntry, Error, Result};
 /// What the tasks of one removal share.
 struct Removal {
     walkers: Arc<Semaphore>,
-    /// A permit for each call that removes a name. The first failure closes it.
+    /// A permit for each call that removes a name.
     calls: Arc<Semaphore>,
+    has_failed: AtomicBool,
     failure: mpsc::Sender<Error>,
 }
 
@@ -56,6 +58,7 @@ pub(super) async fn tree(
     let removal = Arc::new(Removal {
         walkers: Arc::new(Semaphore::new(WALKERS_MAX)),
         calls: Arc::new(Semaphore::new(CALLS_MAX)),
+        has_failed: AtomicBool::new(false),
         failure,
     });
     let top = Level {
@@ -65,10 +68,16 @@ pub(super) async fn tree(
         depth: 1,
         is_mount: false,
     };
+    // The calls under way end first, so that nothing changes after a failure has been returned.
+    let failed = async {
+        let error = failures.recv().await.expect("`removal` has a sender");
+        _ = removal.calls.acquire_many(CALLS_MAX as u32).await;
+        error
+    };
     tokio::select! {
         biased;
-        Some(error) = failures.recv() => Err(error),
-        removed = removal.directory(top) => removed,
+        error = failed => Err(error),
+        removed = removal.clone().directory(top) => removed,
     }
 }
 
@@ -140,8 +149,8 @@ impl Removal {
         if !entry.metadata().is_dir() {
             let permit = self.permit().await;
             children.spawn(async move {
-                let _permit = permit;
                 let removed = entry.client.mount().remove_file(parent, entry.name()).await;
+                drop(permit);
                 this.check(removed.map_err(|cause| entry.error(cause)))
                     .await
             });
@@ -170,10 +179,12 @@ impl Removal {
 
     /// After a failure this never returns, and [`tree`] cancels the caller.
     async fn permit(&self) -> OwnedSemaphorePermit {
-        match self.calls.clone().acquire_owned().await {
-            Ok(permit) => permit,
-            Err(_) => future::pending().await,
+        let permit = self.calls.clone().acquire_owned().await;
+        if self.has_failed.load(Relaxed) {
+            drop(permit);
+            return future::pending().await;
         }
+        permit.expect("the semaphore is never closed")
     }
 
     /// Whether a child was removed by us, and not by somebody else. A failure ends the whole
@@ -190,7 +201,7 @@ impl Removal {
                 false
             }
             Err(error) => {
-                self.calls.close();
+                self.has_failed.store(true, Relaxed);
                 _ = self.failure.try_send(error);
                 future::pending().await
             }
