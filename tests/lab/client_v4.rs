@@ -181,7 +181,7 @@ lab_tests! {
         assert!(error.contains("space"), "{error}");
         let partial = lab.run("mount -o remount,size=20M /small; echo -n /small/.flitfs-*");
         let log = run(&lab, "sync", &arguments);
-        assert!(log.contains("with 6291456 bytes; 0 files and 8388608 bytes were in place"), "{log}");
+        assert!(log.contains("copied 1 file, 6.00 MiB"), "{log}");
         let sum = "md5sum <file";
         let original = host_script(lab.scratch(), sum);
         let copy = || lab.run(&format!("cd /small; same \"$(ls -A)\" file; {sum}"));
