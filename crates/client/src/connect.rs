@@ -225,8 +225,7 @@ impl ConnectedServer {
         discovery: &Discovery,
         wait_max: Duration,
     ) -> Option<(Self, Mount)> {
-        let security = &self.dialer.security;
-        if security.has_tls() && !(self.options().clear_rdma && security.own_key().is_some()) {
+        if !self.dialer.security.allows_rdma(self.options()) {
             debug!("not using RDMA: it has no TLS");
             return None;
         } else if !has_adapter() {

@@ -117,8 +117,8 @@ impl Dialer {
 
     /// Fails unless both ends allow `transport` in clear text.
     async fn control(&self, transport: Transport) -> Result<ControlConnection, Cause> {
-        let has_keys = self.security.own_key().is_some();
-        if !(has_keys && self.options.clear_rdma) {
+        if !self.security.allows_rdma(&self.options) {
+            let has_keys = self.security.has_keys();
             return Err(Cause::RdmaLacksTls { has_keys });
         }
         let config = self.config(Transport::Tcp, CONNECT_TIMEOUT);

@@ -151,6 +151,16 @@ impl Security {
         self.tls.is_some()
     }
 
+    /// Whether that TLS is with keys.
+    pub fn has_keys(&self) -> bool {
+        self.keys.is_some()
+    }
+
+    /// Whether RDMA may be used. It has no TLS, so beside TLS it needs keys and `clear_rdma`.
+    pub(crate) fn allows_rdma(&self, options: &Options) -> bool {
+        !self.has_tls() || self.has_keys() && options.clear_rdma
+    }
+
     /// The key that this client shows, if keys are in use.
     pub fn own_key(&self) -> Option<PublicKey> {
         Some(self.keys.as_ref()?.own)
@@ -163,7 +173,7 @@ impl Security {
 
     /// Whether the server decides who calls, whatever a call claims.
     pub fn has_fixed_user(&self) -> bool {
-        self.keys.is_some() || matches!(self.flavor, Flavor::Kerberos(_))
+        self.has_keys() || matches!(self.flavor, Flavor::Kerberos(_))
     }
 
     pub(crate) fn tls_config(&self, options: &Options) -> Option<TlsConfig> {

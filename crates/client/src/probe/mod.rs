@@ -183,7 +183,7 @@ async fn verdict(
             export: location.path().into(),
             mount_note,
             flavor: target.dialer.security.flavor(),
-            has_keys: target.dialer.security.own_key().is_some(),
+            has_keys: target.dialer.security.has_keys(),
         });
     }
     // Among equally significant failures, take that of the preferred transport, which comes first.

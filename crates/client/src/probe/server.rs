@@ -98,7 +98,7 @@ impl Target {
         let offered = self.versions(checklist).await?;
         let options = &self.probe.options;
         // Only a session can be joined by RDMA in clear text.
-        let has_keys = self.dialer.security.own_key().is_some();
+        let has_keys = self.dialer.security.has_keys();
         if offered.has_v4 && (!offered.has_v3 || options.nfs_version.is_some() || has_keys) {
             checklist.push(Step::Mountd.skipped(tree::NEEDLESS));
             return self.find_in_tree(checklist).await;

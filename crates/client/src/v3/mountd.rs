@@ -64,7 +64,7 @@ impl Mountd {
     /// Another port has no TLS. A client with a key never uses one, and a client with certificates
     /// only if its options name the port or version 3.
     pub async fn find(dialer: &Dialer, nfs: &Connection) -> Result<Self, Cause> {
-        let has_keys = dialer.security.own_key().is_some();
+        let has_keys = dialer.security.has_keys();
         let wants_v3 = dialer.options.nfs_version == Some(Version::V3);
         let may_leave = !dialer.security.has_tls() || wants_v3 && !has_keys;
         let port = match dialer.options.mount_port.filter(|_| !has_keys) {
